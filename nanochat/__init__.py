@@ -1,0 +1,1 @@
+"""nanochat, with a choice of training objective: autoregressive or masked diffusion."""

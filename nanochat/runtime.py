@@ -1,0 +1,107 @@
+"""The device, the compute dtype and the process group of one process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from nanochat.errors import UserError, suggest
+
+T = TypeVar("T")
+DEVICE_TYPES = ("", "cuda", "mps", "cpu")  # "" is automatic
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device = torch.device("cpu")
+    dtype: torch.dtype = torch.float32
+    rank: int = 0
+    world_size: int = 1
+
+    def print(self, text: str = "") -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        if self.world_size > 1:
+            dist.barrier()
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+
+    @property
+    def peak_flops(self) -> float:
+        """Of all ranks together. Infinite for an unknown device, which makes its MFU 0."""
+        known = (peak for name, peak in PEAK_BF16_FLOPS.items() if name in self.device_name)
+        return next(known, float("inf")) * self.world_size
+
+
+def choose_device_type(requested: str, world_size: int) -> str:
+    # MPS has no collectives, so several ranks on a Mac share its CPU.
+    usable = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available() and world_size == 1, "cpu": True}
+    best = next(name for name, present in usable.items() if present)
+    if requested and not usable[requested]:
+        raise UserError(f"--device-type={requested} cannot run {world_size} rank(s) here. Use --device-type={best}.")
+    return requested or best
+
+
+def choose_dtype(device: torch.device) -> torch.dtype:
+    if name := os.environ.get("NANOCHAT_DTYPE"):
+        if name not in DTYPES:
+            raise UserError(f"NANOCHAT_DTYPE={name} is not a compute dtype. {suggest(name, DTYPES)}")
+        return DTYPES[name]
+    # Ask for the capability: torch.cuda.is_bf16_supported() also says yes to slow emulation.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
+        return torch.bfloat16
+    return torch.float32
+
+
+def check_gpu_count(ranks: int) -> None:
+    gpus = torch.cuda.device_count()
+    if ranks > gpus:
+        raise UserError(
+            f"{ranks} ranks were asked for, but this machine has {gpus} GPU(s). "
+            f"Pass --nproc {gpus} to speedrun, or --nproc-per-node={gpus} to torchrun."
+        )
+
+
+@contextmanager
+def start(device_type: str = "") -> Iterator[Runtime]:
+    """Pick the device and, under torchrun, join the process group: NCCL on CUDA, gloo on CPU."""
+    launched = all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+    rank, world_size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
+    device = torch.device(choose_device_type(device_type, world_size))
+    if device.type == "cuda":
+        local_rank = int(os.environ["LOCAL_RANK"]) if launched else 0
+        check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+    runtime = Runtime(device, choose_dtype(device), rank, world_size)
+    if launched:
+        cuda = device.type == "cuda"
+        dist.init_process_group("nccl" if cuda else "gloo", device_id=device if cuda else None)
+    yield runtime
+    # Not in a `finally`: after one rank's error this could wait for ranks that are still in a collective.
+    if launched:
+        runtime.barrier()
+        dist.destroy_process_group()
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host. On CUDA the host does not wait for the device."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Set up, then run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+bash install.sh dev,hf,fp8
+exec .venv/bin/python -m pytest "$@"
