@@ -1,0 +1,1 @@
+"""Text on its way to the network: import, shards, tokenizer and packing."""

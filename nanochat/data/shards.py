@@ -1,0 +1,72 @@
+"""The parquet shards in the base directory. Sorted by name, the last is validation and the rest are training."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nanochat.errors import UserError
+from nanochat.files import base_dir
+
+ORIGIN_FILE = "origin.json"  # written by imports, so that they are known again
+
+
+def shard_name(index: int) -> str:
+    return f"shard_{index:05d}.parquet"
+
+
+def write_dir() -> Path:
+    return base_dir() / "base_data_climbmix"
+
+
+def read_dir() -> Path:
+    older = base_dir() / "base_data"
+    return older if older.is_dir() and not write_dir().is_dir() else write_dir()
+
+
+def read_origin(folder: Path) -> dict[str, Any] | None:
+    path = folder / ORIGIN_FILE
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def all_paths() -> list[Path]:
+    return sorted(read_dir().glob("*.parquet"))
+
+
+def split_paths(split: str) -> list[Path]:
+    paths = all_paths()
+    if len(paths) < 2:
+        raise UserError(
+            f"{read_dir()} has {len(paths)} shard(s), and needs at least 2: the last one is validation. "
+            "Download some with `python -m nanochat.dataset -n 8`, import your own text with "
+            "`python -m scripts.data_import PATH`, or set NANOCHAT_BASE_DIR."
+        )
+    return {"train": paths[:-1], "val": paths[-1:]}[split]
+
+
+def open_shard(path: Path) -> pq.ParquetFile:
+    try:
+        shard = pq.ParquetFile(path)
+    except pa.ArrowInvalid as error:
+        raise UserError(f"{path} is damaged ({error}). Delete it, then download or import it again.") from error
+    if "text" not in shard.schema_arrow.names:
+        raise UserError(f"{path} has no `text` column. Bring it in with `data_import --text-field NAME` instead.")
+    return shard
+
+
+def read_row_group(shard: pq.ParquetFile, index: int) -> list[str]:
+    return shard.read_row_group(index, columns=["text"]).column("text").to_pylist()
+
+
+def documents(split: str) -> Iterator[str]:
+    for path in split_paths(split):
+        shard = open_shard(path)
+        for index in range(shard.num_row_groups):
+            yield from read_row_group(shard, index)
+
+
+def count_documents(split: str) -> int:
+    return sum(open_shard(path).metadata.num_rows for path in split_paths(split))

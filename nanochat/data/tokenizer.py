@@ -1,0 +1,106 @@
+"""Byte-level BPE: trained by rustbpe, applied by tiktoken, stored as nanochat stores it."""
+
+import hashlib
+import pickle
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tiktoken
+import torch
+
+from nanochat.errors import UserError
+from nanochat.files import atomic, base_dir
+
+SPLIT_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+SPECIAL_TOKENS = (
+    "bos",
+    "user_start",
+    "user_end",
+    "assistant_start",
+    "assistant_end",
+    "python_start",
+    "python_end",
+    "output_start",
+    "output_end",
+)
+MIN_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
+
+
+def tokenizer_path() -> Path:
+    return base_dir() / "tokenizer" / "tokenizer.pkl"
+
+
+class _EncodingUnpickler(pickle.Unpickler):
+    """A pickle can name any function to call. This one may name tiktoken's Encoding and nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("tiktoken.core", "Encoding"):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return tiktoken.Encoding
+
+
+class Tokenizer:
+    def __init__(self, encoding: tiktoken.Encoding):
+        self.encoding = encoding
+        self.vocab_size = encoding.n_vocab
+        self.special = {name: encoding.encode_single_token(f"<|{name}|>") for name in SPECIAL_TOKENS}
+        self.bos = self.special["bos"]
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """The result is smaller than `vocab_size` if the text runs out of pairs to merge."""
+        import rustbpe
+
+        trainer = rustbpe.Tokenizer()
+        trainer.train_from_iterator(iter(texts), vocab_size - len(SPECIAL_TOKENS), pattern=SPLIT_PATTERN)
+        ranks = {bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}
+        special = {f"<|{name}|>": len(ranks) + i for i, name in enumerate(SPECIAL_TOKENS)}
+        return cls(tiktoken.Encoding("rustbpe", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=special))
+
+    @classmethod
+    def load(cls) -> "Tokenizer":
+        path = tokenizer_path()
+        if not path.exists():
+            raise UserError(
+                f"There is no tokenizer at {path}. Train one with `python -m scripts.tok_train`, "
+                "or set NANOCHAT_BASE_DIR to the folder that has yours."
+            )
+        try:
+            with path.open("rb") as file:
+                return cls(_EncodingUnpickler(file).load())
+        except (pickle.UnpicklingError, EOFError, AttributeError, KeyError, ValueError) as error:
+            raise UserError(f"{path} is not a nanochat tokenizer ({error}). Restore it, or run tok_train.") from error
+
+    def save(self) -> None:
+        with atomic(tokenizer_path().with_name("token_bytes.pt")) as path:
+            torch.save(self.token_bytes, path)
+        with atomic(tokenizer_path()) as path:
+            path.write_bytes(pickle.dumps(self.encoding))
+
+    def encode(self, text: str) -> list[int]:
+        """Spellings of special tokens are ordinary text here."""
+        return self.encoding.encode_ordinary(text)
+
+    def encode_document(self, text: str) -> list[int]:
+        return [self.bos, *self.encode(text)]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.encoding.decode(list(tokens))
+
+    @cached_property
+    def token_bytes(self) -> torch.Tensor:
+        """(V,) the raw length of each token, and 0 for special ones."""
+        lengths = [len(self.encoding.decode_single_token_bytes(token)) for token in range(self.vocab_size)]
+        token_bytes = torch.tensor(lengths, dtype=torch.int32)
+        token_bytes[list(self.special.values())] = 0
+        return token_bytes
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies what the tokenizer does, however its file was pickled."""
+        tokens = self.encoding.decode_tokens_bytes(range(self.vocab_size))
+        return hashlib.sha256("\n".join([self.encoding._pat_str, *map(bytes.hex, tokens)]).encode()).hexdigest()

@@ -1,0 +1,37 @@
+"""The `nanochat` command: `nanochat base_train ...` is `python -m scripts.base_train ...`."""
+
+import importlib
+import sys
+
+from nanochat.errors import UserError, command, suggest
+
+COMMANDS = {
+    "speedrun": "run a preset from text to table",
+    "dataset": "download ClimbMix",
+    "data_import": "turn your own text into shards",
+    "tok_train": "train the tokenizer",
+    "tok_eval": "measure the tokenizer's compression",
+    "base_train": "pretrain a model",
+    "base_eval": "evaluate one model",
+    "compare": "print the table of several models",
+}
+
+
+def module_name(name: str) -> str:
+    return "nanochat.dataset" if name == "dataset" else f"scripts.{name}"
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: nanochat COMMAND [--help]\n")
+        print("\n".join(f"  {name:<13}{purpose}" for name, purpose in COMMANDS.items()))
+    elif name in COMMANDS:
+        importlib.import_module(module_name(name)).main(rest)
+    else:
+        raise UserError(f"There is no command {name}. {suggest(name, COMMANDS)}")
+
+
+if __name__ == "__main__":
+    main()

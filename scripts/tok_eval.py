@@ -1,0 +1,48 @@
+"""Bytes per token (more is better) of the trained tokenizer, beside GPT-2's and GPT-4's."""
+
+import itertools
+
+import tiktoken
+
+from nanochat.data import shards
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.errors import command
+from nanochat.evals.table import Table
+from nanochat.flags import Parser
+
+PEERS = ("gpt2", "cl100k_base")
+DOCUMENTS = 1024
+TEXTS = {
+    "news": "The council voted 7 to 2 on Tuesday to reopen the harbour bridge, which has been closed since March.",
+    "korean": "오늘 아침에는 비가 왔지만 오후에는 날씨가 맑아져서 친구와 함께 공원을 걸었습니다.",
+    "code": "def mean(values):\n    assert values, 'empty'\n    return sum(values) / len(values)\n",
+    "math": r"For every $n \geq 1$ we have $\sum_{k=1}^{n} (2k - 1) = n^2$, as induction on $n$ shows.",
+    "science": "Mitochondria make adenosine triphosphate by oxidative phosphorylation across their inner membrane.",
+}
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    Parser("tok_eval", __doc__, config_flag=False).parse(argv)
+    encodings, notes = (
+        {"ours": Tokenizer.load().encoding},
+        [f"train and val are each split's first {DOCUMENTS} documents."],
+    )
+    texts = TEXTS | {
+        split: "\n".join(itertools.islice(shards.documents(split), DOCUMENTS)) for split in ("train", "val")
+    }
+    for name in PEERS:
+        try:
+            encodings[name] = tiktoken.get_encoding(name)
+        except OSError:
+            notes.append(f"{name} is left out: tiktoken could not download it.")
+    rows = [
+        [label, *(f"{len(text.encode()) / len(encoding.encode_ordinary(text)):.2f}" for encoding in encodings.values())]
+        for label, text in texts.items()
+    ]
+    sizes = ["vocabulary", *(str(encoding.n_vocab) for encoding in encodings.values())]
+    print(Table(["bytes per token", *encodings], [[sizes], rows], notes).text())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Train the BPE tokenizer on the training shards."""
+
+import time
+from collections.abc import Iterator
+
+from nanochat import units
+from nanochat.data import shards
+from nanochat.data.tokenizer import MIN_VOCAB_SIZE, Tokenizer, tokenizer_path
+from nanochat.errors import UserError, command
+from nanochat.files import base_dir
+from nanochat.flags import Parser, positive
+
+
+def build_parser() -> Parser:
+    parser = Parser("tok_train", __doc__)
+    parser.add_argument("--max-chars", type=positive, default=2_000_000_000, help="characters to train on")
+    parser.add_argument("--doc-cap", type=positive, default=10_000, help="characters to take from a document")
+    parser.add_argument("--vocab-size", type=positive, default=32_768, help="tokens, the special ones included")
+    parser.add_argument("--overwrite", action="store_true", help="replace a tokenizer that checkpoints depend on")
+    return parser
+
+
+def training_text(max_chars: int, doc_cap: int) -> Iterator[str]:
+    total = 0
+    for document in shards.documents("train"):
+        yield document[:doc_cap]
+        total += min(len(document), doc_cap)
+        if total > max_chars:
+            return
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    args = build_parser().parse(argv)
+    if args.vocab_size < MIN_VOCAB_SIZE:
+        raise UserError(f"--vocab-size must be at least {MIN_VOCAB_SIZE}: the 256 bytes and the special tokens.")
+    dependant = next(base_dir().glob("*_checkpoints/*/model_*.pt"), None)
+    if dependant and tokenizer_path().exists() and not args.overwrite:
+        raise UserError(
+            f"{dependant.parent} needs the tokenizer that is there now. "
+            "Set NANOCHAT_BASE_DIR to another folder, or pass --overwrite to give up the old checkpoints."
+        )
+    shards.count_documents("train")  # finds a missing or damaged shard before the long work starts
+    started = time.perf_counter()
+    tokenizer = Tokenizer.train(training_text(args.max_chars, args.doc_cap), args.vocab_size)
+    tokenizer.save()
+    if tokenizer.vocab_size < args.vocab_size:
+        print(f"The text has too few different words for {args.vocab_size} tokens.")
+    print(
+        f"Trained {tokenizer.vocab_size} tokens in {units.duration(time.perf_counter() - started)}: {tokenizer_path()}"
+    )
+
+
+if __name__ == "__main__":
+    main()
