@@ -1,0 +1,171 @@
+"""nanochat's network, with its tensor names. B is batch, T is time, C is width, V is vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nanochat.model.attention import Layout, Mask, attend, make_layout, rotate
+from nanochat.model.config import SMEAR_CHANNELS, VE_GATE_CHANNELS, GPTConfig
+
+LOGIT_CAP = 15
+IGNORE = -1  # a target that is not scored
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),), eps=2**-23)
+
+
+class Linear(nn.Linear):
+    """No bias. The weight stays in fp32 and is cast to the input's dtype on use."""
+
+    def __init__(self, inputs: int, outputs: int):
+        super().__init__(inputs, outputs, bias=False)
+
+    def reset_parameters(self) -> None:
+        """Left to GPT.initialize, whose order of random draws is nanochat's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.to(input.dtype))
+
+
+class Table(nn.Module):
+    """An embedding. It is stored in bf16 when computing in bf16; fp16 has too little range for that."""
+
+    def __init__(self, rows: int, width: int, dtype: torch.dtype):
+        super().__init__()
+        self.dtype = dtype
+        self.weight = nn.Parameter(torch.empty(rows, width, dtype=dtype if dtype == torch.bfloat16 else None))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight).to(self.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig, has_value_embedding: bool):
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.c_q = Linear(config.n_embd, config.n_embd)
+        self.c_k = Linear(config.n_embd, config.kv_dim)
+        self.c_v = Linear(config.n_embd, config.kv_dim)
+        self.c_proj = Linear(config.n_embd, config.n_embd)
+        self.ve_gate = Linear(VE_GATE_CHANNELS, config.n_kv_head) if has_value_embedding else None
+
+    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout, mask: Mask) -> Tensor:
+        q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.c_q, self.c_k, self.c_v))
+        if self.ve_gate is not None and value_embedding is not None:
+            gate = 3 * torch.sigmoid(self.ve_gate(x[..., :VE_GATE_CHANNELS]))  # (B, T, K)
+            v = v + gate[..., None] * value_embedding.view_as(v)
+        q, k = 1.2 * norm(rotate(q, layout)), 1.2 * norm(rotate(k, layout))
+        return self.c_proj(attend(q, k, v, mask, layout.causal).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int):
+        super().__init__()
+        self.c_fc = Linear(width, 4 * width)
+        self.c_proj = Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(F.relu(self.c_fc(x)).square())
+
+
+class Layer(nn.Module):
+    def __init__(self, config: GPTConfig, index: int):
+        super().__init__()
+        self.attn = Attention(config, index in config.value_embedding_layers)
+        self.mlp = MLP(config.n_embd)
+
+    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout, mask: Mask) -> Tensor:
+        x = x + self.attn(norm(x), value_embedding, layout, mask)
+        return x + self.mlp(norm(x))
+
+
+class Trunk(nn.Module):
+    """Only here to give tensors their names: transformer.wte and transformer.h."""
+
+    def __init__(self, config: GPTConfig, dtype: torch.dtype):
+        super().__init__()
+        self.wte = Table(config.input_rows, config.n_embd, dtype)
+        self.h = nn.ModuleList(Layer(config, i) for i in range(config.n_layer))
+
+
+class GPT(nn.Module):
+    """Built empty: call `initialize` or `load_state_dict`."""
+
+    def __init__(self, config: GPTConfig, device: torch.device, dtype: torch.dtype):
+        super().__init__()
+        self.config, self.device, self.dtype = config, device, dtype
+        self.sparse_windows = False  # set once FlexAttention has been seen to work; needs `compile`
+        with device:
+            self.transformer = Trunk(config, dtype)
+            self.lm_head = Linear(config.n_embd, config.output_rows)
+            self.smear_gate = Linear(SMEAR_CHANNELS, 1)
+            self.value_embeds = nn.ModuleDict(
+                {str(i): Table(config.input_rows, config.kv_dim, dtype) for i in config.value_embedding_layers}
+            )
+            self.resid_lambdas = nn.Parameter(torch.empty(config.n_layer))
+            self.x0_lambdas = nn.Parameter(torch.empty(config.n_layer))
+            self.smear_lambda = nn.Parameter(torch.empty(1))
+            self.backout_lambda = nn.Parameter(torch.empty(1))
+
+    @torch.no_grad()
+    def initialize(self, seed: int) -> "GPT":
+        rng = torch.Generator(self.device).manual_seed(seed)
+        bound = (3 / self.config.n_embd) ** 0.5
+
+        def draw(weight: Tensor) -> Tensor:
+            return torch.empty_like(weight, dtype=torch.float32)  # the same draws whatever the storage dtype
+
+        for weight, std in ((self.transformer.wte.weight, 0.8), (self.lm_head.weight, 0.001)):
+            weight.copy_(draw(weight).normal_(0, std, generator=rng))
+        gates = []
+        for name, weight in self.transformer.h.named_parameters():
+            if "ve_gate" in name:
+                gates.append(weight)
+            elif "c_proj" in name:
+                weight.zero_()
+            else:
+                limit = 0.4 * bound if "c_fc" in name else bound
+                weight.uniform_(-limit, limit, generator=rng)
+        self.smear_gate.weight.uniform_(0, 0.02, generator=rng)
+        for weight in self.value_embeds.parameters():
+            weight.copy_(draw(weight).uniform_(-bound, bound, generator=rng))
+        for weight in gates:
+            weight.uniform_(0, 0.02, generator=rng)
+        depth = torch.linspace(0, 1, self.config.n_layer, dtype=torch.float64)
+        self.resid_lambdas.copy_(1.15 - 0.10 * depth)
+        self.x0_lambdas.copy_(0.20 - 0.15 * depth)
+        self.smear_lambda.zero_()
+        self.backout_lambda.fill_(0.2)
+        return self
+
+    def layout(self, length: int, causal: bool, lengths: Tensor | None = None, sparse: bool = False) -> Layout:
+        return make_layout(self.config, length, causal, self.device, self.dtype, lengths, sparse)
+
+    def hidden(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """(B, T) -> (B, T, C), ready for `logits`."""
+        embedded = norm(self.transformer.wte(tokens))
+        # Smear: each token takes in a gated share of the one before it.
+        gate = self.smear_lambda.to(self.dtype) * torch.sigmoid(self.smear_gate(embedded[..., :SMEAR_CHANNELS]))
+        x = x0 = embedded + gate * F.pad(embedded[:, :-1], (0, 0, 1, 0))
+        for i, layer in enumerate(self.transformer.h):
+            value_embedding = self.value_embeds[str(i)](tokens) if str(i) in self.value_embeds else None
+            x = layer(self.resid_lambdas[i] * x + self.x0_lambdas[i] * x0, value_embedding, layout, layout.masks[i])
+            if i == self.config.n_layer // 2:
+                middle = x
+        return norm(x - self.backout_lambda.to(self.dtype) * middle)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., C) -> (..., V) in fp32."""
+        logits = self.lm_head(hidden)[..., : self.config.vocab_size].float()
+        return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
+
+    def forward(self, tokens: Tensor, targets: Tensor, layout: Layout) -> Tensor:
+        """(B, T) cross-entropies, 0 where the target is IGNORE.
+
+        This is the fixed-shape path, and all that `compile` touches. Scoring and decoding, whose shapes
+        vary, call `hidden` and `logits` and so never recompile.
+        """
+        logits = self.logits(self.hidden(tokens, layout))
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="none")
+        return losses.view_as(targets)

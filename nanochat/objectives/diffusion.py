@@ -1,0 +1,112 @@
+"""Masked diffusion (MDLM). Time t runs from 0, clean text, to 1, all masks. The network is not told t."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanochat.model.gpt import IGNORE
+from nanochat.objectives.base import Batch, Event, Noise, Objective, Sampling
+from nanochat.objectives.scoring import Query, Scoring, Span
+
+EPSILON = 1e-3  # keeps the 1/t weight finite
+CHAIN_MASKS = 16  # a fixed number, so that the masks do not tell how long the answer is
+LAST_T = 1e-5
+
+
+def mask_exactly(levels: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Mask k of each row's L tokens, k = 1..L by the row's level. Returns (is_masked, the weight L/k).
+
+    With k uniform, L/k times the masked tokens' loss has the expectation of the loss of a random order.
+    """
+    # levels: (B,) and draws: (B, L), both uniform on [0, 1)
+    length = draws.shape[1]
+    k = 1 + (levels * length).astype(np.int64)
+    return draws.argsort(1).argsort(1) < k[:, None], length / k
+
+
+class MaskedDiffusion(Objective):
+    recipe = "plain MDLM"
+    causal = False
+    extra_tokens = 1
+    loss_is_bound = True
+
+    @property
+    def mask_id(self) -> int:
+        """The output layer has no row for it, so it is never predicted. No text can spell it."""
+        return self.model.config.vocab_size
+
+    def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
+        t = EPSILON + (1 - EPSILON) * noise.levels(len(rows))
+        is_masked = noise.uniform(len(rows), rows.size(1) - 2) < (1 - EPSILON) * t[:, None]
+        return self._noised(rows, is_masked, 1 / t)
+
+    def validation_batch(self, rows: Tensor, noise: Noise) -> Batch:
+        return self._noised(rows, *mask_exactly(noise.levels(len(rows)), noise.uniform(len(rows), rows.size(1) - 2)))
+
+    def _noised(self, rows: Tensor, is_masked: np.ndarray, row_weights: np.ndarray) -> Batch:
+        # is_masked: (B, T-1), for the row's first T tokens but the leading BOS
+        clean = rows[:, :-1]
+        masked = torch.from_numpy(np.pad(is_masked, ((0, 0), (1, 0))))
+        targets = clean.clone()
+        targets[:, 0] = IGNORE
+        weights = masked * torch.from_numpy(row_weights).float()[:, None]
+        return Batch(clean.masked_fill(masked, self.mask_id), targets, weights)
+
+    def describe(self, scoring: Scoring) -> str:
+        if scoring.method == "chain":
+            return f"chain, {CHAIN_MASKS} masks"
+        return f"bound, {scoring.draws} draws, seed {scoring.seed}"
+
+    def queries(self, span: Span, scoring: Scoring) -> Iterator[Query]:
+        return self._chain(span) if scoring.method == "chain" else self._bound(span, scoring)
+
+    def _chain(self, span: Span) -> Iterator[Query]:
+        """A pass for each token, with everything before it clean and only masks from it on."""
+        masks = np.full(CHAIN_MASKS, self.mask_id, dtype=span.tokens.dtype)
+        for i in range(span.start, len(span.tokens)):
+            before = span.tokens[self.first_visible(i) : i]
+            yield Query(np.concatenate([before, masks]), np.array([len(before)]), span.tokens[i : i + 1])
+
+    def _bound(self, span: Span, scoring: Scoring) -> Iterator[Query]:
+        rng = np.random.default_rng([scoring.seed, span.noise_key])
+        levels = (np.arange(scoring.draws) + rng.random()) / scoring.draws
+        # Drawn a position at a time, so that options of different lengths share the draws of their first tokens.
+        draws = rng.random((len(span.tokens) - span.start, scoring.draws)).T
+        for is_masked, weight in zip(*mask_exactly(levels, draws), strict=True):
+            yield self._hide(span, span.start + np.flatnonzero(is_masked), float(weight) / scoring.draws)
+
+    def _hide(self, span: Span, positions: np.ndarray, weight: float = 1.0) -> Query:
+        first = self.first_visible(span.start)
+        tokens = span.tokens.copy()
+        tokens[positions] = self.mask_id
+        return Query(tokens[first:], positions - first, span.tokens[positions], weight)
+
+    def is_greedy(self, spans: Sequence[Span], scoring: Scoring) -> list[bool]:
+        if scoring.method == "chain":
+            return super().is_greedy(spans, scoring)
+        # Decode on as many masks as the span has tokens, the most confident first, until one comes out wrong.
+        hidden = {i: np.arange(span.start, len(span.tokens)) for i, span in enumerate(spans)}
+        while pending := [i for i, positions in hidden.items() if len(positions)]:
+            for i, reading in zip(pending, self.read([self._hide(spans[i], hidden[i]) for i in pending]), strict=True):
+                surest = reading.confidence.argmax()
+                if reading.hit[surest]:
+                    hidden[i] = np.delete(hidden[i], surest)
+                else:
+                    del hidden[i]
+        return [i in hidden for i in range(len(spans))]
+
+    def decode(self, prompt: list[int], n_tokens: int, sampling: Sampling) -> Iterator[Event]:
+        """The ancestral sampler. Positions are chosen first, so a step that reveals nothing costs no pass."""
+        rng = torch.Generator().manual_seed(sampling.seed)
+        tokens = prompt + [self.mask_id] * n_tokens
+        times = np.linspace(1, LAST_T, (sampling.steps or n_tokens) + 1)
+        rounds = [((t - later) / t, sampling) for t, later in itertools.pairwise(times)]
+        for chance, how in [*rounds, (1.0, Sampling(temperature=0))]:  # the last round fills what is left, by argmax
+            draws = torch.rand(len(tokens), generator=rng, dtype=torch.float64).tolist()
+            positions = [i for i, token in enumerate(tokens) if token == self.mask_id and draws[i] < chance]
+            for event in self.choose(tokens, positions, how, rng) if positions else ():
+                tokens[event.position] = event.token
+                yield event._replace(position=event.position - len(prompt))

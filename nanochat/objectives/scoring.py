@@ -1,0 +1,127 @@
+"""Scoring spans of text. A model says which forward passes a span needs; this file batches and runs them."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SCORING_METHODS = ("chain", "bound")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a model without an exact likelihood is scored. Only `bound` uses the draws and the seed."""
+
+    method: str = "chain"
+    draws: int = 16
+    seed: int = 0
+
+
+class Span(NamedTuple):
+    """Score tokens[start:], given the tokens before. Spans with one `noise_key` share their random draws."""
+
+    tokens: np.ndarray
+    start: int
+    noise_key: int = 0
+
+
+class Query(NamedTuple):
+    """One row of input, and the targets whose log-probabilities are read at some of its positions."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray
+    weight: float = 1.0
+
+
+class Reading(NamedTuple):
+    """One value for each of a query's positions."""
+
+    log_prob: np.ndarray
+    confidence: np.ndarray  # the log-probability of the argmax
+    hit: np.ndarray  # whether the target is the argmax
+
+
+class Scorer(ABC):
+    device: torch.device
+
+    @abstractmethod
+    def logits_at(self, tokens: Tensor, lengths: Tensor | None, rows: Tensor, positions: Tensor) -> Tensor:
+        """(N, V) logits at N places of (B, T) tokens. `lengths` is None when no row is padded."""
+
+    @abstractmethod
+    def queries(self, span: Span, scoring: Scoring) -> Iterator[Query]:
+        """Queries whose weighted log-probabilities add up to the span's."""
+
+    @abstractmethod
+    def describe(self, scoring: Scoring) -> str:
+        """The method, as it is named beside a score."""
+
+    def log_probs(self, spans: Sequence[Span], scoring: Scoring) -> list[float]:
+        """The total log-probability of each span."""
+        owned = [(i, query) for i, span in enumerate(spans) for query in self.queries(span, scoring)]
+        totals = [0.0] * len(spans)
+        for (i, query), reading in zip(owned, self.read([query for _, query in owned]), strict=True):
+            totals[i] += query.weight * float(reading.log_prob.sum(dtype=np.float64))
+        return totals
+
+    def is_greedy(self, spans: Sequence[Span], scoring: Scoring) -> list[bool]:
+        """Whether greedy decoding would write each span. A span's queries stop at its first miss."""
+        alive = {i: self.queries(span, scoring) for i, span in enumerate(spans)}
+        while pending := {i: query for i, queries in alive.items() if (query := next(queries, None)) is not None}:
+            for i, reading in zip(pending, self.read(list(pending.values())), strict=True):
+                if not reading.hit.all():
+                    del alive[i]
+        return [i in alive for i in range(len(spans))]
+
+    def input_tokens(self, spans: Sequence[Span], scoring: Scoring) -> int:
+        """How many tokens `log_probs` would feed the network."""
+        queries = [query for span in spans for query in self.queries(span, scoring)]
+        return sum(len(queries[group[0]].tokens) for group in _same_input(queries))
+
+    @torch.no_grad()
+    def read(self, queries: Sequence[Query]) -> list[Reading]:
+        readings: dict[int, Reading] = {}
+        for groups in _batches(queries, 4096 if self.device.type == "cpu" else 32768):
+            inputs = [torch.from_numpy(queries[group[0]].tokens).long() for group in groups]
+            tokens = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True).to(self.device)  # (B, T)
+            padded = len(inputs[-1]) < len(inputs[0])
+            lengths = torch.tensor([len(row) for row in inputs], device=self.device) if padded else None
+            members = [(row, i) for row, group in enumerate(groups) for i in group]
+            rows = self._join(np.full(len(queries[i].targets), row) for row, i in members)  # (N,)
+            positions = self._join(queries[i].positions for _, i in members)
+            targets = self._join(queries[i].targets for _, i in members)
+            log_probs = self.logits_at(tokens, lengths, rows, positions).float().log_softmax(-1)  # (N, V)
+            confidence, argmax = log_probs.max(-1)
+            columns = (log_probs.gather(-1, targets[:, None])[:, 0], confidence, argmax == targets)
+            edges = np.cumsum([len(queries[i].targets) for _, i in members])[:-1]
+            pieces = (np.split(column.cpu().numpy(), edges) for column in columns)
+            for (_, i), *values in zip(members, *pieces, strict=True):
+                readings[i] = Reading(*values)
+        return [readings[i] for i in range(len(queries))]
+
+    def _join(self, arrays: Iterable[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(arrays))).to(self.device, torch.long)
+
+
+def _same_input(queries: Sequence[Query]) -> list[list[int]]:
+    """Group queries that one row can answer, such as those for the options A, B, C and D."""
+    groups = defaultdict(list)
+    for i, query in enumerate(queries):
+        groups[query.tokens.astype(np.int32).tobytes()].append(i)
+    return list(groups.values())
+
+
+def _batches(queries: Sequence[Query], max_tokens: int) -> Iterator[list[list[int]]]:
+    """Rows of similar length together, longest first."""
+    groups = sorted(_same_input(queries), key=lambda group: -len(queries[group[0]].tokens))
+    start = 0
+    while start < len(groups):
+        size = max(1, max_tokens // len(queries[groups[start][0]].tokens))
+        yield groups[start : start + size]
+        start += size
