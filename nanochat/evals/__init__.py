@@ -1,0 +1,1 @@
+"""Bits per byte, CORE, and the table that compares models."""

@@ -1,0 +1,82 @@
+"""Bits per byte: a loss that does not depend on the vocabulary. Special tokens count neither nats nor bytes."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanochat.data.loader import Loader
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.errors import UserError
+from nanochat.model.gpt import IGNORE
+from nanochat.objectives.base import Noise, Objective
+from nanochat.objectives.scoring import Scoring, Span
+from nanochat.runtime import Runtime, to_device
+
+SEED = 0  # of the noise and the positions: the same for every model and every step
+
+
+def show(value: float, is_bound: bool) -> str:
+    return f"{'≤ ' if is_bound else ''}{value:.4f}"
+
+
+def count_batches(tokens: int, batch_size: int, seq_len: int, world_size: int, flag: str) -> int:
+    unit = batch_size * seq_len * world_size
+    if tokens < unit:
+        raise UserError(
+            f"{flag}={tokens} is less than one batch of {batch_size} rows x {seq_len} tokens x "
+            f"{world_size} rank(s). Raise it to {unit}, or lower --device-batch-size."
+        )
+    return tokens // unit
+
+
+def read_rows(
+    tokenizer: Tokenizer, split: str, tokens: int, batch_size: int, seq_len: int, runtime: Runtime, flag: str
+) -> Tensor:
+    """(batches, B, T+1): this rank's share of about `tokens` tokens, from the start of the split."""
+    batches = count_batches(tokens, batch_size, seq_len, runtime.world_size, flag)
+    loader = Loader(tokenizer, split, batch_size, seq_len, runtime.rank, runtime.world_size)
+    return torch.stack([next(loader).int() for _ in range(batches)])
+
+
+@torch.no_grad()
+def bits_per_byte(objective: Objective, rows: Tensor, tokenizer: Tokenizer, runtime: Runtime) -> float:
+    """Exact for AR. Where `loss_is_bound`, an estimate of an upper bound, from fixed noise."""
+    per_rank = rows.size(0) * rows.size(1)
+    nats, n_bytes = [], 0
+    for i, batch_rows in enumerate(rows):
+        noise = Noise(SEED, 0, runtime.rank * per_rank + i * rows.size(1), runtime.world_size * per_rank)
+        batch = objective.validation_batch(batch_rows.long(), noise)
+        sizes = tokenizer.token_bytes[batch.targets] * (batch.targets != IGNORE)  # (B, T)
+        nats.append((objective.token_losses(batch) * to_device(sizes > 0, runtime.device)).sum())
+        n_bytes += int(sizes.sum())
+    totals = np.sum(runtime.gather((math.fsum(torch.stack(nats).tolist()), n_bytes)), axis=0)
+    return float(totals[0] / (math.log(2) * totals[1]))
+
+
+def left_to_right(
+    objective: Objective, rows: Tensor, tokenizer: Tokenizer, n_positions: int, runtime: Runtime
+) -> tuple[float, float]:
+    """(bpb, its standard error) by `chain`, on a sample of positions that depends on the rows alone."""
+    tokens, sizes = rows.flatten(0, 1).numpy(), tokenizer.token_bytes.numpy()
+    candidates = np.flatnonzero(sizes[tokens])  # ordinary tokens, which leaves out each row's leading BOS
+    share = min(len(candidates), len(range(runtime.rank, n_positions, runtime.world_size)))
+    chosen = np.random.default_rng([SEED, runtime.rank]).choice(candidates, share, replace=False)
+    spans = [Span(tokens[row, : i + 1], int(i)) for row, i in zip(*np.unravel_index(chosen, tokens.shape), strict=True)]
+    pairs = zip(objective.log_probs(spans, Scoring("chain")), sizes[tokens.flat[chosen]].tolist(), strict=True)
+    log_probs, n_bytes = np.array(sum(runtime.gather(list(pairs)), [])).T
+    bits = -log_probs / math.log(2)
+    value = bits.sum() / n_bytes.sum()
+    return float(value), float(np.linalg.norm(bits - value * n_bytes) / n_bytes.sum())  # the error of a ratio of sums
+
+
+def unigram(train_rows: Tensor, val_rows: Tensor, tokenizer: Tokenizer, runtime: Runtime) -> float:
+    """The bpb of a model that knows only how often each token occurs (plus one): what any model should beat."""
+    train, val = (
+        np.sum(runtime.gather(np.bincount(rows[..., 1:].flatten(), minlength=tokenizer.vocab_size)), axis=0)
+        for rows in (train_rows, val_rows)
+    )
+    sizes = tokenizer.token_bytes.numpy()
+    bits = -np.log2((train + 1) / (train + 1).sum())
+    return float((val * bits)[sizes > 0].sum() / (val * sizes).sum())

@@ -1,0 +1,155 @@
+"""All the figures of one model, for base_eval and compare: what they will cost, and then the figures."""
+
+import argparse
+import time
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from nanochat import units
+from nanochat.data import shards
+from nanochat.data.loader import check_shards
+from nanochat.evals import bpb, core
+from nanochat.evals.bundle import Bundle, Task
+from nanochat.evals.store import Entry
+from nanochat.evals.subject import Subject
+from nanochat.flags import comma_list, positive, positive_or_all
+from nanochat.objectives.base import Objective
+from nanochat.objectives.scoring import SCORING_METHODS, Query, Scoring
+from nanochat.runtime import DEVICE_TYPES, Runtime
+
+SPLITS = ("train", "val")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-per-task", type=positive_or_all, default=-1, help="items a task; -1 is all")
+    add("--tasks", type=comma_list, metavar="A,B", help="only these tasks")
+    add("--eval-bundle", metavar="PATH", help="the tasks, as a zip or a folder; by default CORE's are downloaded")
+    add("--scoring", choices=SCORING_METHODS, default="chain", help="how a diffusion model's answers are scored")
+    add("--draws", type=positive, default=Scoring.draws, help="maskings of an answer, for --scoring bound")
+    add("--split-tokens", type=positive, default=40 * 2**19, help="tokens of each split for bpb")
+    add("--chain-positions", type=positive, default=8192, help="positions for left-to-right bpb")
+    add("--device-batch-size", type=positive, default=32, help="rows a pass for bpb")
+    add("--device-type", choices=DEVICE_TYPES, default="", help="by default the first present of cuda, mps and cpu")
+    add("--json", metavar="FILE", help="also write the figures here")
+
+
+class Evaluation:
+    def __init__(
+        self, subject: Subject, args: argparse.Namespace, bundle: Bundle | None, with_bpb: bool, runtime: Runtime
+    ):
+        self.subject, self.args, self.bundle, self.runtime = subject, args, bundle, runtime
+        self.scoring = Scoring(args.scoring, args.draws)
+        self.tasks = [(task, self._task_entry(task)) for task in (bundle.tasks if bundle else ())]
+        self.bpb = self._bpb_entry() if with_bpb and subject.tokenizer else None
+
+    def _task_entry(self, task: Task) -> Entry:
+        key = {name: value for name, value in vars(task).items() if name not in ("path", "baseline")}
+        key |= {"model": self.subject.digest, "data": task.digest(), "max_per_task": self.args.max_per_task}
+        return Entry(key | {"scoring": self.subject.scorer.describe(self.scoring)}, self.runtime)
+
+    def _bpb_entry(self) -> Entry:
+        args, world_size = self.args, self.runtime.world_size
+        shape = (args.device_batch_size, self.subject.facts["context"])
+        batches = bpb.count_batches(args.split_tokens, *shape, world_size, "--split-tokens")
+        self.bpb_tokens = batches * shape[0] * shape[1] * world_size
+        for split in SPLITS:
+            check_shards(split, world_size)
+        data = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in shards.all_paths()]
+        key = {"tokens": self.bpb_tokens, "ranks": world_size, "positions": args.chain_positions}
+        return Entry(key | {"model": self.subject.digest, "shards": data}, self.runtime)
+
+    def _items(self, task: Task) -> core.Items:
+        return core.make_items(task, self.subject.encode, self.args.max_per_task)
+
+    def estimate(self) -> str:
+        """Counts the inputs of a few items of each task that is not saved, and times a few passes."""
+        subject, context, tokens = self.subject, self.subject.facts["context"], 0.0
+        unsaved = [task for task, entry in self.tasks if entry.value is None]
+        for items in map(self._items, unsaved):
+            sample = range(min(4, items.count))
+            tokens += items.count * np.mean([subject.scorer.input_tokens(items.spans(i), self.scoring) for i in sample])
+        if self.bpb and self.bpb.value is None:
+            tokens += len(SPLITS) * self.bpb_tokens + self.args.chain_positions * context / 2
+        if not tokens:
+            return f"{subject.name}: all results are saved already"
+        length, first = min(context, 1024), np.zeros(1, dtype=int)
+        probe = [Query(np.full(length, token), first, first) for token in range(4096 // length)]
+        subject.scorer.read(probe)  # to warm up
+        started = time.perf_counter()
+        subject.scorer.read(probe)
+        seconds = (time.perf_counter() - started) * tokens / (len(probe) * length) / self.runtime.world_size
+        return (
+            f"{subject.name}: {len(unsaved)} task(s) to score, {len(self.tasks) - len(unsaved)} saved; up to about "
+            f"{units.count(tokens)} input tokens, {tokens * subject.forward_flops:.1e} FLOPs, {units.duration(seconds)}"
+        )
+
+    def run(self) -> dict[str, Any]:
+        """The object that --json writes."""
+        report = dict(self.subject.facts)
+        if self.bpb:
+            report["bpb"] = self.bpb.get(self._measure_bpb)
+        if self.bundle:
+            tasks = {task.label: self._summarize(task, entry) for task, entry in self.tasks}
+            report["core"] = {
+                "name": self.bundle.score_name,
+                "score": sum(task["centered"] for task in tasks.values()) / len(tasks),
+                "scoring": self.scoring.method,
+                "method": self.subject.scorer.describe(self.scoring),
+                "max_per_task": self.args.max_per_task,
+                "bundle": self.bundle.source,
+                "baselines_sha256": self.bundle.baselines_sha256,
+                "tasks": tasks,
+            }
+            if self.scoring.method == "bound":
+                report["core"] |= {key: value for key, value in asdict(self.scoring).items() if key != "method"}
+        return report
+
+    def _measure_bpb(self) -> dict[str, Any]:
+        objective, tokenizer, args, runtime = self.subject.scorer, self.subject.tokenizer, self.args, self.runtime
+        assert isinstance(objective, Objective) and tokenizer
+        runtime.print(f"{self.subject.name}: measuring bpb")
+        shape = (args.device_batch_size, self.subject.facts["context"])
+        train, val = (bpb.read_rows(tokenizer, s, args.split_tokens, *shape, runtime, "--split-tokens") for s in SPLITS)
+        chain, error = bpb.left_to_right(objective, val, tokenizer, args.chain_positions, runtime)
+        return {
+            "train": bpb.bits_per_byte(objective, train, tokenizer, runtime),
+            "val": bpb.bits_per_byte(objective, val, tokenizer, runtime),
+            "is_bound": objective.loss_is_bound,
+            "chain": chain,
+            "chain_standard_error": error,
+            "unigram": bpb.unigram(train, val, tokenizer, runtime),
+            "tokens": self.bpb_tokens,
+            "chain_positions": min(args.chain_positions, sum(runtime.gather(int((val != tokenizer.bos).sum())))),
+            "ranks": runtime.world_size,
+            "seed": bpb.SEED,
+        }
+
+    def _score(self, task: Task) -> list[core.Record]:
+        items, runtime = self._items(task), self.runtime
+        total = len(range(0, items.count, runtime.world_size))  # rank 0's share
+        with tqdm(desc=task.label, total=total, leave=False, disable=None if runtime.rank == 0 else True) as bar:
+            return core.evaluate(self.subject.scorer, items, self.scoring, runtime, bar.update)
+
+    def _summarize(self, task: Task, entry: Entry) -> dict[str, Any]:
+        fresh = entry.value is None
+        results = entry.get(partial(self._score, task))
+        accuracy = core.accuracy(results)
+        if fresh:
+            done = sum(entry.value is not None for _, entry in self.tasks)
+            self.runtime.print(f"{self.subject.name}: [{done}/{len(self.tasks)}] {task.label}, accuracy {accuracy:.4f}")
+        return {
+            "accuracy": accuracy,
+            "centered": task.centered(accuracy),
+            "n": len(results),
+            "over_context": sum(result["tokens"] > self.subject.facts["context"] for result in results),
+            "items_file": str(entry.path),
+        }
+
+    def correct(self) -> list[np.ndarray]:
+        """After `run`: for each task, 1 or 0 for each item."""
+        return [np.array([result["correct"] for result in entry.value], dtype=float) for _, entry in self.tasks]

@@ -1,0 +1,49 @@
+"""A Hugging Face causal model behind the same scoring interface, so that GPT-2 can stand in a table."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nanochat.errors import UserError
+from nanochat.objectives.ar import next_token_query
+from nanochat.objectives.scoring import Query, Scorer, Scoring, Span
+from nanochat.runtime import Runtime
+
+
+class HuggingFaceModel(Scorer):
+    def __init__(self, path: str, runtime: Runtime):
+        try:
+            from transformers import AutoModelForCausalLM, AutoTokenizer
+        except ImportError as error:
+            raise UserError(
+                "--hf-path needs transformers. Install it with `bash install.sh hf`, or `pip install transformers`."
+            ) from error
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_pretrained(path, dtype=runtime.dtype, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(f"Could not load {path}: {cause}\nGive a causal model's hub name or folder.") from error
+        self.device = runtime.device
+        self.model = model.to(self.device).eval()
+        self.context: int = getattr(model.config, "max_position_embeddings", 2**30)
+        self.bos = self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    def encode_document(self, text: str) -> list[int]:
+        return [self.bos, *self.tokenizer.encode(text, add_special_tokens=False, verbose=False)]
+
+    def describe(self, scoring: Scoring) -> str:
+        return f"exact, last {self.context} tokens"
+
+    def queries(self, span: Span, scoring: Scoring) -> Iterator[Query]:
+        first = max(0, len(span.tokens) - self.context)
+        if first >= span.start:
+            raise UserError(f"An answer is longer than the model's {self.context} tokens. Leave its task out.")
+        yield next_token_query(span, first)
+
+    def logits_at(self, tokens: Tensor, lengths: Tensor | None, rows: Tensor, positions: Tensor) -> Tensor:
+        from_end = positions - tokens.size(1)
+        # Padding is on the right, where a causal model never looks, so the mask can be all ones.
+        output = self.model(tokens, attention_mask=torch.ones_like(tokens), logits_to_keep=-int(from_end.min()))
+        return output.logits[rows, from_end]

@@ -1,0 +1,37 @@
+"""Saved results. A result is reused only if everything that went into it is the same."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nanochat.files import base_dir, file_digest, json_digest, write_json
+from nanochat.runtime import Runtime
+
+# People change this code. A number from before the change must not be passed off as one from after it.
+SCORING_CODE = ("model/*.py", "objectives/*.py", "data/loader.py", "evals/bpb.py", "evals/core.py", "evals/hf.py")
+
+
+@functools.cache
+def code_digest() -> str:
+    package = Path(__file__).parents[1]
+    return json_digest([file_digest(path) for pattern in SCORING_CODE for path in sorted(package.glob(pattern))])
+
+
+class Entry:
+    """One result's file. All ranks make it together, and go by what rank 0 finds."""
+
+    def __init__(self, key: dict[str, Any], runtime: Runtime):
+        self.key = key | {"code": code_digest(), "device": runtime.device.type, "dtype": str(runtime.dtype)}
+        self.runtime = runtime
+        self.path = base_dir() / "base_eval" / "results" / f"{json_digest(self.key)[:24]}.json"
+        saved = runtime.rank == 0 and self.path.exists()
+        self.value: Any = runtime.gather(json.loads(self.path.read_bytes())["value"] if saved else None)[0]
+
+    def get(self, compute: Callable[[], Any]) -> Any:
+        if self.value is None:
+            self.value = compute()
+            if self.runtime.rank == 0:
+                write_json(self.path, {"key": self.key, "value": self.value})
+        return self.value

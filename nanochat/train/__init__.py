@@ -1,0 +1,1 @@
+"""The training loop, its optimizer, schedules, checkpoints and metrics."""

@@ -1,0 +1,53 @@
+"""What a run measures as it goes: validation bpb, CORE and samples."""
+
+from typing import Any
+
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.evals import bpb, core, samples
+from nanochat.evals.bundle import open_bundle
+from nanochat.objectives.base import Objective
+from nanochat.objectives.scoring import Scoring
+from nanochat.runtime import Runtime
+from nanochat.train.plan import Plan
+
+
+def is_due(step: int, every: int, last_step: int = -1) -> bool:
+    return every > 0 and (step % every == 0 or step == last_step)
+
+
+class Monitor:
+    """Everything it needs is fetched and checked when it is made, so that no run fails hours in for want of it."""
+
+    def __init__(self, plan: Plan, objective: Objective, tokenizer: Tokenizer, runtime: Runtime):
+        self.settings = settings = plan.settings
+        self.steps, self.objective, self.tokenizer, self.runtime = plan.steps, objective, tokenizer, runtime
+        if settings.eval_every > 0:
+            shape = (settings.device_batch_size, settings.max_seq_len)
+            self.rows = bpb.read_rows(tokenizer, "val", settings.eval_tokens, *shape, runtime, "--eval-tokens")
+        if settings.core_metric_every > 0:
+            self.bundle = open_bundle(settings.eval_bundle)
+
+    def validate(self, step: int) -> dict[str, Any]:
+        if not is_due(step, self.settings.eval_every, self.steps):
+            return {}
+        value = bpb.bits_per_byte(self.objective, self.rows, self.tokenizer, self.runtime)
+        self.runtime.print(f"step {step} | validation bpb {bpb.show(value, self.objective.loss_is_bound)}")
+        return {"val/bpb": value}
+
+    def score_and_sample(self, step: int) -> dict[str, Any]:
+        settings, record = self.settings, {}
+        if step > 0 and is_due(step, settings.core_metric_every, self.steps):
+            centered = {}
+            for task in self.bundle.tasks:
+                items = core.make_items(task, self.tokenizer.encode_document, settings.core_metric_max_per_task)
+                results = core.evaluate(self.objective, items, Scoring(), self.runtime)
+                centered[task.label] = task.centered(core.accuracy(results))
+            score = sum(centered.values()) / len(centered)
+            self.runtime.print(
+                f"step {step} | {self.bundle.score_name} {score:.4f} ({self.objective.describe(Scoring())})"
+            )
+            record = {"core_metric": score, "centered_results": centered}
+        if step > 0 and is_due(step, settings.sample_every, self.steps) and self.runtime.rank == 0:
+            for text in samples.complete(self.objective, self.tokenizer, settings.sample_prompts):
+                self.runtime.print(f"  {text!r}")
+        return record

@@ -1,0 +1,104 @@
+"""From --depth to everything else: width, tokens, batch size, learning rates, decay and their schedules."""
+
+import math
+from dataclasses import dataclass
+
+from nanochat.errors import UserError
+from nanochat.model.config import GPTConfig, round_up
+from nanochat.objectives import OBJECTIVES
+from nanochat.train.optimizer import LearningRates, Schedule
+from nanochat.train.settings import Settings
+
+REFERENCE_DEPTH = 12  # where nanochat's hyperparameters were tuned
+REFERENCE_BATCH = 2**19
+BATCH_EXPONENT = 0.383  # the best batch size grows as this power of the token budget
+
+
+def model_config(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
+    width = round_up(depth * settings.aspect_ratio, settings.head_dim)
+    heads = width // settings.head_dim
+    extra_tokens = OBJECTIVES[settings.objective].extra_tokens
+    return GPTConfig(
+        settings.max_seq_len, vocab_size, depth, heads, heads, width, settings.window_pattern, extra_tokens
+    )
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    config: GPTConfig
+    flops_per_token: int
+    batch_size: int  # tokens a step
+    steps: int
+    learning_rates: LearningRates
+    weight_decay: float
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch_size
+
+    @property
+    def flops(self) -> int:
+        return self.tokens * self.flops_per_token
+
+    def divides(self, world_size: int) -> bool:
+        return self.batch_size % (self.settings.device_batch_size * self.config.sequence_len * world_size) == 0
+
+    def micro_batches(self, world_size: int) -> int:
+        """How many passes each rank makes in a step."""
+        rows, length = self.settings.device_batch_size, self.config.sequence_len
+        unit = rows * length * world_size
+        if not self.divides(world_size):
+            cure = f"Use --total-batch-size={max(1, round(self.batch_size / unit)) * unit}"
+            fitting = [b for b in range(rows, 0, -1) if self.batch_size % (b * length * world_size) == 0]
+            raise UserError(
+                f"The total batch of {self.batch_size} tokens is not a multiple of --device-batch-size {rows} x "
+                f"--max-seq-len {length} x {world_size} rank(s) = {unit}. "
+                + (f"{cure}, or --device-batch-size={fitting[0]}." if fitting else f"{cure}.")
+            )
+        return self.batch_size // unit
+
+    def schedule(self, step: int) -> Schedule:
+        settings = self.settings
+        warmdown = round(settings.warmdown_ratio * self.steps)
+        left = min(1.0, (self.steps - step) / warmdown) if warmdown else 1.0  # of the warmdown: 1 until it starts
+        if step < settings.warmup_steps:
+            lr_factor = (step + 1) / settings.warmup_steps
+        else:
+            lr_factor = left + (1 - left) * settings.final_lr_frac
+        momentum = 0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * (1 - left)
+        return Schedule(lr_factor, momentum, self.weight_decay * (1 + math.cos(math.pi * step / self.steps)) / 2)
+
+
+def make_plan(settings: Settings, vocab_size: int) -> Plan:
+    if settings.max_seq_len < 2:
+        raise UserError("--max-seq-len=1 leaves room for nothing but BOS. Raise it.")
+    config = model_config(settings, settings.depth, vocab_size)
+    flops_per_token = config.flops_per_token(OBJECTIVES[settings.objective].causal)
+    ratio = settings.target_param_data_ratio
+    target_tokens = int(ratio * config.scaling_params)
+    reference_tokens = ratio * model_config(settings, REFERENCE_DEPTH, vocab_size).scaling_params
+    if target_tokens == 0:
+        raise UserError(f"--target-param-data-ratio={ratio} asks for no tokens. Raise it.")
+    growth = target_tokens / reference_tokens  # the ratio cancels, so it may be -1 and sets only the horizon
+
+    batch_size = settings.total_batch_size
+    if batch_size == -1:
+        batch_size = 2 ** round(math.log2(REFERENCE_BATCH * growth**BATCH_EXPONENT))
+    if settings.num_iterations > 0:
+        steps = settings.num_iterations
+    elif settings.target_flops > 0:
+        steps = round(settings.target_flops / (flops_per_token * batch_size))
+    else:
+        steps = target_tokens // batch_size
+    if steps < 1:
+        raise UserError(
+            f"The horizon is less than one step of {batch_size} tokens. "
+            "Set --num-iterations, or raise --target-flops or --target-param-data-ratio."
+        )
+
+    scale = math.sqrt(batch_size / REFERENCE_BATCH)
+    rates = (settings.embedding_lr, settings.unembedding_lr, settings.matrix_lr, settings.scalar_lr)
+    learning_rates = LearningRates(*(scale * rate for rate in rates))
+    weight_decay = settings.weight_decay * scale / growth
+    return Plan(settings, config, flops_per_token, batch_size, steps, learning_rates, weight_decay)

@@ -1,0 +1,89 @@
+"""Evaluate one base model: CORE, bits per byte and samples.
+
+python -m scripts.base_eval --model-tag=diffusion-d12 --max-per-task=100
+python -m scripts.base_eval --hf-path=openai-community/gpt2
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from nanochat import runtime
+from nanochat.errors import UserError, command, suggest
+from nanochat.evals import bpb, evaluation, samples, subject
+from nanochat.evals.bundle import open_bundle
+from nanochat.evals.table import spreadsheet_safe
+from nanochat.files import base_dir, write_json, write_text
+from nanochat.flags import Parser, comma_list
+from nanochat.objectives import OBJECTIVES
+from nanochat.objectives.base import Objective
+from nanochat.train import checkpoint
+
+MODES = ["core", "bpb", "sample"]
+
+
+def build_parser() -> Parser:
+    parser = Parser("base_eval", __doc__)
+    parser.add_argument("--eval", type=comma_list, default=",".join(MODES), help="what to evaluate")
+    parser.add_argument("-g", "--model-tag", help="by default the deepest model")
+    parser.add_argument("-s", "--step", type=int, help="by default the last")
+    parser.add_argument("--objective", choices=tuple(OBJECTIVES), help="choose among the models of this objective")
+    parser.add_argument("--hf-path", metavar="MODEL", help="score this Hugging Face causal model instead (tasks only)")
+    evaluation.add_flags(parser)
+    return parser
+
+
+def core_csv(core: dict[str, Any]) -> str:
+    """In nanochat's fixed-width form."""
+    rows = [("Task", "Accuracy", "Centered")]
+    rows += [(label, f"{task['accuracy']:.6f}", f"{task['centered']:.6f}") for label, task in core["tasks"].items()]
+    rows += [(core["name"], "", f"{core['score']:.6f}")]
+    labels = (spreadsheet_safe(re.sub(r'[,"\r\n]', " ", row[0])) for row in rows)  # this form has no quoting
+    return "".join(f"{label:<35}, {row[1]:<10}, {row[2]:<10}\n" for label, row in zip(labels, rows, strict=True))
+
+
+def report_results(name: str, report: dict[str, Any]) -> None:
+    if figures := report.get("bpb"):
+        for split in evaluation.SPLITS:
+            print(f"{split} bpb: {bpb.show(figures[split], figures['is_bound'])}")
+        print(f"left-to-right val bpb: {figures['chain']:.4f} ± {figures['chain_standard_error']:.4f} (standard error)")
+    if core := report.get("core"):
+        parts = ["base_model", re.sub(r"[^\w.-]+", "-", name)]
+        parts += [f"{report['step']:06d}"] if "step" in report else []
+        parts += [] if core["scoring"] == "chain" else [core["scoring"]]
+        path = base_dir() / "base_eval" / f"{'_'.join(parts)}.csv"
+        write_text(path, core_csv(core))
+        print(f"\n{core_csv(core)}\nScoring: {core['method']}. Written to {path}")
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    args = build_parser().parse(argv)
+    for mode in args.eval:
+        if mode not in MODES:
+            raise UserError(f"--eval has the unknown part {mode!r}. {suggest(mode, MODES)}")
+    if args.hf_path and (args.model_tag or args.step is not None or "core" not in args.eval):
+        raise UserError("--hf-path scores that model on the tasks alone. Drop --model-tag, --step and --eval.")
+    with runtime.start(args.device_type) as this:
+        if args.hf_path:
+            model = subject.from_hugging_face(args.hf_path, this)
+        else:
+            model = subject.from_checkpoint(checkpoint.find(args.model_tag, args.step, args.objective), this)
+        bundle = open_bundle(args.eval_bundle, args.tasks) if "core" in args.eval else None
+        work = evaluation.Evaluation(model, args, bundle, "bpb" in args.eval, this)
+        if work.tasks or work.bpb:
+            this.print(work.estimate())
+        report = work.run()
+        if this.rank > 0:
+            return
+        report_results(model.name, report)
+        if "sample" in args.eval and isinstance(model.scorer, Objective) and model.tokenizer:
+            prompted = samples.complete(model.scorer, model.tokenizer, None)
+            report["samples"] = [*prompted, *samples.unprompted(model.scorer, model.tokenizer)]
+            print("\nSamples:\n" + "\n".join(f"  {text!r}" for text in report["samples"]))
+        if args.json:
+            write_json(Path(args.json), report)
+
+
+if __name__ == "__main__":
+    main()
