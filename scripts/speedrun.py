@@ -1,0 +1,93 @@
+"""Run a preset from text to table: data, tokenizer, a model for each objective, and their comparison.
+
+Presets: demo (minutes on a CPU, generated data), laptop (an hour on a CPU, real text), gpu (depth 12) and
+node (depth 24), or a TOML file of your own. Run it again after a failure: finished stages are skipped.
+"""
+
+import argparse
+import os
+import shlex
+import time
+from pathlib import Path
+
+import torch
+
+from nanochat import units
+from nanochat.errors import UserError, command, suggest
+from nanochat.files import base_dir, json_digest
+from nanochat.flags import Parser, comma_list, config_path, natural, positive
+from nanochat.objectives import OBJECTIVES
+from scripts.stages import Pipeline
+
+OWN_DIRS = "~/.cache/nanochat-diffusion"
+
+
+def build_parser() -> Parser:
+    parser = Parser("speedrun", __doc__)
+    add = parser.add_argument
+    add("preset", nargs="?", metavar="PRESET", help="by default node on 8 GPUs, gpu on fewer and demo on none")
+    add("--objectives", type=comma_list, default="ar,diffusion", metavar="A,B", help="the models to train")
+    add("--data", nargs="+", metavar="PATH", help="train on these files or folders instead of the preset's text")
+    add("--text-field", help="the field of --data that has the text")
+    add("--eval-bundle", metavar="PATH", help="the tasks, as a zip or a folder; by default CORE's are downloaded")
+    add("--nproc", type=positive, help="ranks; by default as many GPUs as divide the batch")
+    add("--device-batch-size", type=positive, help="rows per device and pass; lower it if memory runs out")
+    add("--dry-run", action="store_true", help="print the plan and stop")
+    add("--own-base-dir", action="store_true", help=f"unless NANOCHAT_BASE_DIR is set, work in {OWN_DIRS}/PRESET")
+    add("--world-documents", type=natural, default=0, help="generate this many documents instead of downloading")
+    return parser
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    first = build_parser().parse(argv)
+    gpus = torch.cuda.device_count()
+    parser = build_parser()
+    parser.set_defaults(config=first.preset or first.config or ("node" if gpus >= 8 else "gpu" if gpus else "demo"))
+    args = parser.parse(argv)
+    for objective in args.objectives:
+        if objective not in OBJECTIVES:
+            raise UserError(f"--objectives has the unknown name {objective!r}. {suggest(objective, OBJECTIVES)}")
+    return args
+
+
+def choose_base_dir(args: argparse.Namespace) -> None:
+    """A small tokenizer or other text must not end up where a full-size run would pick it up."""
+    if not os.environ.get("NANOCHAT_BASE_DIR") and (args.own_base_dir or args.data):
+        name = config_path(args.config).stem
+        if args.data:
+            name += "-" + json_digest([str(Path(path).resolve()) for path in args.data])[:8]
+        os.environ["NANOCHAT_BASE_DIR"] = str(Path(OWN_DIRS, name).expanduser())
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    args = parse(argv)
+    choose_base_dir(args)
+    pipeline = Pipeline(args)
+    stages = pipeline.stages
+    print(f"Preset {args.config}, in {base_dir()}\n{pipeline.hardware}\n")
+    for number, stage in enumerate(stages, 1):
+        print(f"{number}. {stage.title}{' (done already)' if stage.done else ''}")
+        if stage.argv and not stage.done:
+            print(f"     {shlex.join(stage.argv)}")
+    if args.dry_run:
+        return
+    started = time.perf_counter()
+    flops_per_second = 0.0
+    for number, stage in enumerate(stages, 1):
+        if stage.done:
+            continue
+        now = time.perf_counter()
+        flops_left = sum(later.flops for later in stages[number - 1 :] if not later.done)
+        progress = f"{units.duration(now - started)} so far"
+        if flops_per_second and flops_left:
+            progress += f", about {units.duration(flops_left / flops_per_second)} of training left"
+        print(f"\n== [{number}/{len(stages)}] {stage.title} ({progress})", flush=True)
+        stage.run()
+        flops_per_second = stage.flops / (time.perf_counter() - now) or flops_per_second
+    print(f"\nFinished in {units.duration(time.perf_counter() - started)}. To use these models with other commands:")
+    print(f"  export NANOCHAT_BASE_DIR={shlex.quote(str(base_dir()))}")
+
+
+if __name__ == "__main__":
+    main()
