@@ -1,0 +1,64 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT
+
+from nanochat.data import importer, world, world_tasks
+from scripts import tok_train
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(autouse=True)
+def base(request, tmp_path, monkeypatch):
+    """An empty base directory. Tests not marked `gpu` run on the CPU in fp32 on any machine."""
+    monkeypatch.setenv("NANOCHAT_BASE_DIR", str(tmp_path / "base"))
+    for name in ("NANOCHAT_DTYPE", "WANDB_RUN"):
+        monkeypatch.delenv(name, raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+    return tmp_path / "base"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("NANOCHAT_TEST_DATA", ROOT.parent / "shared"))
+    if not (folder / "reference").is_dir():
+        pytest.skip("needs nanochat's reference outputs: set NANOCHAT_TEST_DATA to their folder")
+    return folder
+
+
+@pytest.fixture
+def upstream(shared, base):
+    """The base directory is a copy of one that nanochat wrote. Returns the folder of expected values."""
+    shutil.copytree(shared / "reference" / "base_dir", base, copy_function=shutil.copyfile)
+    for folder in [base, *base.rglob("*")]:
+        folder.chmod(0o755)
+    return shared / "reference" / "expected"
+
+
+@pytest.fixture(scope="session")
+def world_template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("world")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NANOCHAT_BASE_DIR", str(folder))
+        importer.import_documents(world.documents(6000, seed=1), 200, {})
+        tok_train.main(["--vocab-size=512"])  # a multiple of 64, so the mask needs a row of its own
+        world_tasks.write_bundle(folder / "eval_bundle", seed=0)
+    return folder
+
+
+@pytest.fixture
+def small(world_template, base):
+    """The base directory has shards, a tokenizer and tasks, all from the demo's world."""
+    shutil.copytree(world_template, base)
+    return base

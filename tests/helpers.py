@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from nanochat.model.config import GPTConfig
+from nanochat.model.gpt import GPT
+from nanochat.objectives import OBJECTIVES
+from nanochat.runtime import Runtime
+from nanochat.train.loop import Run
+from nanochat.train.settings import Settings
+from scripts import base_train
+
+ROOT = Path(__file__).parents[1]
+CPU = Runtime()
+TINY = [
+    *("--depth=2", "--aspect-ratio=16", "--head-dim=16", "--max-seq-len=32"),
+    *("--device-batch-size=4", "--total-batch-size=256", "--num-iterations=4", "--warmup-steps=2"),
+    *("--eval-every=-1", "--eval-tokens=1024", "--core-metric-every=-1", "--sample-every=-1"),
+]
+QUICK_EVAL = ["--split-tokens=1024", "--device-batch-size=4", "--chain-positions=64", "--max-per-task=8"]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def settings_of(*flags):
+    return Settings.from_flags(base_train.build_parser().parse(list(flags)))
+
+
+def tiny_run(*flags, runtime=CPU):
+    return Run(settings_of(*TINY, *flags), runtime)
+
+
+def jolted_run(*flags, runtime=CPU):
+    """A run in which no true gradient is 0, for AdamW would amplify rounding alone into a full step.
+
+    The scalars' gradients are 0 at the initial weights, and the backout's is at depth 2.
+    """
+    run, rng = tiny_run("--depth=3", *flags, runtime=runtime), torch.Generator().manual_seed(0)
+    for parameter in run.objective.model.parameters():
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=rng)
+    return run
+
+
+def train(*flags):
+    base_train.main([*TINY, *flags])
+
+
+def metrics(base, tag):
+    return [json.loads(line) for line in (base / "base_checkpoints" / tag / "metrics.jsonl").read_text().splitlines()]
+
+
+def random_objective(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_heads=2, runtime=CPU):
+    """With every weight random: a fresh network has zero projections, so its tokens do not yet see each other."""
+    cls = OBJECTIVES[name]
+    config = GPTConfig(seq_len, vocab_size, layers, 2, kv_heads, 32, pattern, cls.extra_tokens)
+    model = GPT(config, runtime.device, runtime.dtype)
+    rng = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            scale = 0.2 * torch.randn(parameter.shape, generator=rng)
+            parameter.copy_(scale + 0.7 * (parameter.ndim == 1))
+    return cls(model)
+
+
+def python(*argv, cwd=ROOT, env=None, check=True):
+    done = subprocess.run(
+        [sys.executable, *map(str, argv)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def torchrun(ranks, *argv, **options):
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
+    return python(*launcher, *argv, **options)

@@ -1,0 +1,203 @@
+"""The tokenizer, the loader, imports and the demo's world."""
+
+import itertools
+import json
+import pickle
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tiktoken
+
+from nanochat.data import importer, shards, world, world_tasks
+from nanochat.data.loader import Loader, Position, read_chunks
+from nanochat.data.tokenizer import SPLIT_PATTERN, Tokenizer, tokenizer_path
+from nanochat.errors import UserError
+from scripts import data_import, tok_eval, tok_train
+
+BYTES = Tokenizer.train([""], 265)
+
+
+def write_shards(folder, *texts, group_size=2):
+    folder.mkdir(parents=True)
+    for index, documents in enumerate(texts):
+        pq.write_table(pa.table({"text": documents}), folder / shards.shard_name(index), row_group_size=group_size)
+
+
+def imported():
+    return [list(shards.documents(split)) for split in ("train", "val")]
+
+
+def random_text(rng, length):
+    return "".join(
+        rng.choices(["a", "Th", "7", " ", " ", "\n", "\n\n", ". ", "é", "語", "🌍", "<|bos|>", "'s"], k=length)
+    )
+
+
+def test_one_split_pattern_from_training_to_use():
+    Tokenizer.train(["1234567 " * 500], 300).save()
+    tokenizer = Tokenizer.load()
+    assert tokenizer.encoding._pat_str == SPLIT_PATTERN
+    assert [tokenizer.decode([token]) for token in tokenizer.encode("1234567")] == ["12", "34", "56", "7"]
+    assert max(sum(map(str.isdigit, tokenizer.decode([token]))) for token in range(tokenizer.vocab_size)) == 2
+
+
+def test_text_round_trips_and_its_bytes_add_up():
+    rng = random.Random(0)
+    tokenizer = Tokenizer.train([random_text(rng, 3000).replace("🌍", "")], 320)
+    assert len(tokenizer.encode("🌍")) > 1 and tokenizer.token_bytes[0x80] == 1
+    for text in (random_text(rng, length) for length in range(200)):
+        tokens = tokenizer.encode_document(text)
+        assert tokenizer.decode(tokens[1:]) == text and tokenizer.token_bytes[tokens].sum() == len(text.encode())
+        assert not set(tokens[1:]) & set(tokenizer.special.values())
+
+
+def test_loading_a_tokenizer_calls_nothing(base):
+    class Maker:
+        def __reduce__(self):
+            return open, (str(base / "made"), "w")
+
+    tokenizer_path().parent.mkdir(parents=True)
+    tokenizer_path().write_bytes(pickle.dumps(Maker()))
+    with pytest.raises(UserError, match="not a nanochat tokenizer"):
+        Tokenizer.load()
+    assert not (base / "made").exists()
+
+
+def test_tok_train_reads_through_the_document_that_passes_the_limit():
+    write_shards(shards.write_dir(), ["a" * 9, "b" * 3, "c" * 9, "d"], ["val"])
+    assert list(tok_train.training_text(max_chars=8, doc_cap=5)) == ["aaaaa", "bbb", "ccccc"]
+
+
+def test_tok_eval_shows_the_peers_it_can_get(small, monkeypatch, capsys):
+    def get_encoding(name):
+        if name != "gpt2":
+            raise ConnectionError
+        return BYTES.encoding
+
+    monkeypatch.setattr(tiktoken, "get_encoding", get_encoding)
+    tok_eval.main([])
+    out = capsys.readouterr().out
+    [(_, ours, peer)] = (line.split() for line in out.splitlines() if line.startswith("val"))
+    assert float(ours) > 2 and peer == "1.00" and "cl100k_base is left out" in out
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_packing_is_best_fit(seed):
+    rng = random.Random(seed)
+    texts = [chr(65 + i % 50) * rng.randint(0, 45) for i in range(1500)]
+    write_shards(shards.write_dir(), texts, ["val"], group_size=128)
+    chunks, pool = itertools.cycle([texts[i : i + 128] for i in range(0, 1500, 128)]), []
+    loader = Loader(BYTES, "train", 3, 31)
+    for row in [row for batch in [next(loader) for _ in range(60)] for row in batch.tolist()]:
+        expected = []
+        while space := 32 - len(expected):
+            while len(pool) < 1000:
+                pool += map(BYTES.encode_document, next(chunks))
+            document = max((d for d in pool if len(d) <= space), key=len, default=min(pool, key=len))
+            pool.remove(document)
+            expected += document[:space]
+        assert row == expected
+
+
+def test_later_epochs_start_at_the_first_shard(base):
+    write_shards(base / "base_data", list("abcd"), list("efgh"), ["val"])  # nanochat's older folder name
+    chunks = read_chunks(shards.split_paths("train"), 0, 1, after=Position(1, 0, 1))
+    read = [("".join(texts), position.epoch) for texts, position in itertools.islice(chunks, 7)]
+    assert read == [("gh", 1), ("ab", 2), ("cd", 2), ("ef", 2), ("gh", 2), ("ab", 3), ("cd", 3)]
+
+
+def test_no_rank_waits_forever():
+    write_shards(shards.write_dir(), list("abcd"), ["val"])
+    with pytest.raises(UserError, match="row groups for 2 of the 3 ranks"):
+        Loader(BYTES, "train", 1, 8, rank=0, world_size=3)
+    shards.all_paths()[0].write_bytes(b"PAR1 and no more")
+    with pytest.raises(UserError, match="is damaged"):
+        Loader(BYTES, "train", 1, 8)
+    shards.all_paths()[0].unlink()
+    with pytest.raises(UserError, match="needs at least 2"):
+        Loader(BYTES, "train", 1, 8)
+
+
+def test_cutting_loses_only_white_space():
+    rng = random.Random(0)
+    for _ in range(300):
+        text, limit = random_text(rng, rng.randint(0, 200)), rng.randint(1, 60)
+        pieces = list(importer.cut(text, limit))
+        assert "".join("".join(pieces).split()) == "".join(text.split())
+        assert all(piece.strip() and len(piece) <= limit for piece in pieces)
+    assert list(importer.cut("One. Two.\n\nSix\n\nTen. Eleven twelve", 15)) == [
+        "One. Two.\n\nSix",
+        "Ten.",
+        "Eleven twelve",
+    ]
+
+
+def test_a_few_text_files_give_disjoint_splits_with_nothing_lost(tmp_path, capsys):
+    paragraphs = [[f"Paragraph {i} of book {book}." for i in range(40)] for book in range(3)]
+    (tmp_path / "books").mkdir()
+    for book, texts in enumerate(paragraphs):  # as Windows saves them
+        (tmp_path / "books" / f"{book}.TXT").write_text("\n\n".join(texts), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "books" / "cover.png").touch()
+    data_import.main([str(tmp_path / "books"), "--max-chars=30"])
+    train, val = imported()
+    assert val and sorted(train + val) == sorted(sum(paragraphs, [])) and train != sorted(train)
+    assert "Skipping 1 file" in capsys.readouterr().out
+    assert next(Loader(BYTES, "val", 1, 8, rank=7, world_size=8)).shape == (1, 9)
+
+
+def test_a_document_and_its_copies_stay_on_one_side(tmp_path):
+    lines = [json.dumps({"Body": f"Start of {i % 400}\n\nEnd of {i % 400}"}) for i in range(800)]
+    (tmp_path / "a.jsonl").write_text("\n\n".join([*lines, '{"Body": null}']))
+    with pytest.raises(SystemExit, match="line 1 has no field text. It has: Body. Name one with --text-field"):
+        data_import.main([str(tmp_path / "a.jsonl")])
+    data_import.main([str(tmp_path / "a.jsonl"), "--text-field=body", "--max-chars=15"])
+    train, val = ({text.split()[-1] for text in texts} for texts in imported())
+    assert val and not train & val and sum(map(len, imported())) == 1600
+
+
+def test_shards_keep_their_split_and_are_never_overwritten(tmp_path, monkeypatch):
+    monkeypatch.setattr(importer, "SHARD_CHARS", 4)
+    write_shards(tmp_path / "mine", ["aa", "bb", "cc"], ["dd", "ee"], ["vv", "ww", "xx"])
+    data_import.main([str(tmp_path / "mine")])
+    before = imported()
+    assert list(map(sorted, before)) == [["aa", "bb", "cc", "dd", "ee"], ["vv", "ww", "xx"]]
+    assert len(shards.all_paths()) == 4
+    data_import.main([str(tmp_path / "mine")])
+    with pytest.raises(SystemExit, match="never overwritten"):
+        data_import.main([str(tmp_path / "mine"), "--max-chars=1"])
+    assert imported() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ("a.jsonl", b'{"text": 3}', "line 1: text holds int"),
+        ("a.jsonl", b"[1]", "line 1 is not an object"),
+        ("a.txt", "café".encode("latin-1"), "Save it as UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
+        ("a.txt", b"Too short.", "too little text"),
+        ("a.txt", b"", "too little text"),
+        ("a.parquet", b"PAR1", "not a whole parquet file"),
+        ("a.docx", b"", "Convert it"),
+    ],
+)
+def test_a_bad_file_gets_a_message_and_leaves_nothing(tmp_path, base, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        data_import.main([str(tmp_path / name)])
+    assert not list(base.glob("*"))
+
+
+def test_the_demos_tasks_are_held_out_from_its_text():
+    assert list(world.documents(50, seed=3)) == list(world.documents(50, seed=3)) != list(world.documents(50, seed=4))
+    text = " " + " ".join(set(world.documents(60_000, seed=0)))
+    tasks = world_tasks.make_tasks(seed=0)
+    assert {kind for kind, _, _ in tasks.values()} == {"multiple_choice", "schema", "language_modeling"}
+    for _, _, items in tasks.values():
+        for item in items:
+            prompt = item.get("query") or item.get("context") or item["context_options"][item["gold"]]
+            assert f" {prompt} " not in text, prompt
+    assert all((f" {line.text}" in text) != line.held_out for line in world.lines())

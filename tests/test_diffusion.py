@@ -1,0 +1,226 @@
+"""The diffusion maths, against answers worked out another way."""
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, random_objective, settings_of
+from pytest import approx
+
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.model.gpt import GPT, IGNORE
+from nanochat.objectives.base import Noise, Sampling
+from nanochat.objectives.diffusion import CHAIN_MASKS, EPSILON, MaskedDiffusion
+from nanochat.objectives.scoring import Scoring, Span
+from nanochat.train.optimizer import Optimizer
+from nanochat.train.plan import make_plan
+from nanochat.train.step import LossScale, train_step
+
+CHAIN, BOUND = Scoring("chain"), Scoring("bound")
+
+
+@torch.no_grad()
+def log_probs(objective, tokens):
+    """(T, V) straight from the network, with none of the scoring code."""
+    model = objective.model
+    hidden = model.hidden(torch.tensor([list(tokens)]), model.layout(len(tokens), objective.causal))
+    return model.logits(hidden)[0].log_softmax(-1)
+
+
+def mean_over_orders(objective, tokens, start):
+    totals = []
+    for order in itertools.permutations(range(start, len(tokens))):
+        shown = tokens[:start] + [objective.mask_id] * (len(tokens) - start)
+        totals.append(0.0)
+        for i in order:
+            totals[-1] -= log_probs(objective, shown)[i, tokens[i]].item()
+            shown[i] = tokens[i]
+    assert np.ptp(totals) > 0.5  # or a fixed order would pass too
+    return np.mean(totals)
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["short window", "long window"])
+@pytest.mark.parametrize("name", ["ar", "diffusion"])
+def test_each_layer_type_sees_exactly_its_window(name, layer):
+    objective = random_objective(name, seq_len=256, pattern="SL")
+    model, window = objective.model, objective.model.config.windows[layer]
+    assert window == (128, 256)[layer]
+    x = torch.randn(1, 600, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    layout = model.layout(600, objective.causal)
+    model.transformer.h[layer](x, None, layout, layout.masks[layer])[0, 300].sum().backward()
+    seen = x.grad[0].abs().sum(-1).nonzero()[:, 0].tolist()
+    assert seen == list(range(300 - window, 301 + (0 if name == "ar" else window)))
+
+
+@pytest.mark.parametrize("name", ["ar", "diffusion"])
+def test_only_diffusion_reacts_to_a_later_token(name):
+    objective = random_objective(name)
+    change = (log_probs(objective, [0, 1, 2, 3, 4])[1] - log_probs(objective, [0, 1, 2, 3, 5])[1]).abs().max()
+    assert change == 0 if name == "ar" else change > 1e-3
+
+
+def test_both_bounds_and_the_training_loss_average_over_all_orders():
+    objective, tokens, n = random_objective("diffusion"), [0, 3, 7, 5], 30_000
+    exact = mean_over_orders(objective, tokens, 1)
+    rows, noise = torch.tensor([[*tokens, 1]]).expand(n, -1), Noise(0, 0, 0, n)
+    with torch.no_grad():
+        assert objective.token_losses(objective.validation_batch(rows, noise)).sum() / n == approx(exact, rel=0.005)
+        loss, count = objective.loss(rows, noise)
+    assert count == 3 * n
+    assert loss / n == approx((1 - EPSILON) * exact, rel=0.02)  # 1/t makes it the noisier one
+    [estimate] = objective.log_probs([Span(np.array([2, 9, *tokens]), 3)], Scoring("bound", draws=6000))
+    assert -estimate == approx(mean_over_orders(objective, [2, 9, *tokens], 3), rel=0.01)
+
+
+@pytest.mark.parametrize("length", [1, 3, 40])
+def test_a_uniform_model_scores_ln_v(length):
+    objective = random_objective("diffusion", seq_len=64)
+    objective.model.lm_head.weight.data.zero_()
+    tokens = np.arange(length + 2) % 11
+    for scoring in (CHAIN, BOUND):
+        assert objective.log_probs([Span(tokens, 2)], scoring) == approx([-length * math.log(11)], rel=1e-5)
+    n = 60_000 // length
+    rows, noise = torch.from_numpy(tokens).expand(n, -1), Noise(0, 0, 0, n)
+    with torch.no_grad():
+        per_row = objective.token_losses(objective.validation_batch(rows[:50], noise)).sum(1)
+        loss, count = objective.loss(rows, noise)
+    assert per_row.tolist() == approx([length * math.log(11)] * 50, rel=1e-5)
+    assert loss / count == approx((1 - EPSILON) * math.log(11), rel=0.03)
+
+
+def test_noise_is_stratified_and_depends_only_on_seed_step_and_row():
+    objective = random_objective("diffusion")
+    rows = torch.randint(11, (24, 2001), generator=torch.Generator().manual_seed(0))
+    whole = objective.training_batch(rows, Noise(1, 5, 0, 24))
+    torch.manual_seed(123)
+    parts = [objective.training_batch(rows[i : i + 4], Noise(1, 5, i, 24)) for i in range(0, 24, 4)]
+    for tensor, pieces in zip(whole, zip(*parts, strict=True), strict=True):
+        assert torch.equal(tensor, torch.cat(pieces))
+    for other in (Noise(2, 5, 0, 24), Noise(1, 6, 0, 24)):
+        assert not torch.equal(whole.inputs, objective.training_batch(rows, other).inputs)
+    masked, t = whole.inputs == objective.mask_id, 1 / whole.weights.max(1).values
+    assert sorted(((t - EPSILON) / (1 - EPSILON) * 24).long().tolist()) == list(range(24))
+    assert (masked.float().mean(1) - t).abs().max() < 0.04
+    assert torch.equal(masked, whole.weights > 0) and torch.equal(whole.inputs[~masked], rows[:, :-1][~masked])
+    assert not masked[:, 0].any() and (whole.targets[:, 0] == IGNORE).all()
+
+
+def test_a_draw_that_masks_nothing_gives_zero_loss_and_finite_gradients():
+    objective, rows = random_objective("diffusion"), torch.tensor([[0, 1, 2]])
+    noises = (Noise(0, step, 0, 1) for step in range(100))
+    loss, count = objective.loss(rows, next(n for n in noises if not objective.training_batch(rows, n).weights.any()))
+    loss.backward()
+    assert (loss, count) == (0, 1) and all(p.grad.isfinite().all() for p in objective.model.parameters())
+
+
+def test_chain_is_one_pass_a_token_on_a_fixed_number_of_masks():
+    objective, tokens = random_objective("diffusion", seq_len=8), list(np.arange(40) * 7 % 11)  # past the model's reach
+    steps = [
+        log_probs(objective, tokens[:i] + [objective.mask_id] * CHAIN_MASKS)[i, tokens[i]].item() for i in range(35, 40)
+    ]
+    assert objective.log_probs([Span(np.array(tokens), 35)], CHAIN) == approx([sum(steps)], abs=1e-4)
+    # So the score of the first tokens cannot depend on what follows them, nor on how many do.
+    for tail in ([], [1], [2, 3, 4]):
+        readings = objective.read(list(objective.queries(Span(np.array(tokens[:37] + tail), 35), CHAIN)))
+        assert [reading.log_prob[0] for reading in readings[:2]] == approx(steps[:2], abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "scoring"), [("ar", CHAIN), ("diffusion", CHAIN), ("diffusion", BOUND)])
+@pytest.mark.parametrize("seq_len", [8, 256], ids=["windows", "full"])
+def test_scores_ignore_padding_and_batch_neighbours(name, scoring, seq_len):
+    objective, rng = random_objective(name, seq_len=seq_len, kv_heads=1), np.random.default_rng(0)
+    spans = [Span(rng.integers(11, size=n), max(1, n - rng.integers(1, 6)), n) for n in (2, 3, 9, 10, 30, 100)]
+    alone = [objective.log_probs([span], scoring)[0] for span in spans]
+    assert objective.log_probs(spans, scoring) == approx(alone, abs=1e-4)
+    assert objective.log_probs(spans[::-1], scoring) == approx(alone[::-1], abs=1e-4)
+
+
+def test_bound_never_shows_a_scored_token_and_shares_draws_between_options():
+    objective = random_objective("diffusion")
+    options = [list(objective.queries(Span(np.array([1, 2, *answer]), 2, 7), BOUND)) for answer in ([3] * 4, [4] * 4)]
+    for one, other in zip(*options, strict=True):
+        assert one.positions.tolist() == other.positions.tolist() == np.flatnonzero(one.tokens == 11).tolist()
+        assert one.tokens[:2].tolist() == [1, 2]
+    assert Counter(len(query.positions) for query in options[0]) == {1: 4, 2: 4, 3: 4, 4: 4}
+
+
+@pytest.mark.parametrize(("name", "scoring"), [("ar", CHAIN), ("diffusion", CHAIN), ("diffusion", BOUND)])
+def test_exactly_the_greedy_answer_is_right(name, scoring):
+    objective, prompt = random_objective(name, vocab_size=5), [4, 2, 1]
+    tokens = prompt + [5] * 3
+    for i in range(3, 6):
+        if name == "ar":
+            tokens[i] = int(log_probs(objective, tokens[:i])[-1].argmax())
+        elif scoring is CHAIN:
+            tokens[i] = int(log_probs(objective, tokens[:i] + [5] * CHAIN_MASKS)[i].argmax())
+        else:
+            best = log_probs(objective, tokens).max(-1)
+            surest = max((j for j in range(6) if tokens[j] == 5), key=lambda j: best.values[j])
+            tokens[surest] = int(best.indices[surest])
+    answers = [prompt + list(answer) for answer in itertools.product(range(5), repeat=3)]
+    assert objective.is_greedy([Span(np.array(a), 3) for a in answers], scoring) == [a == tokens for a in answers]
+
+
+class Oracle(MaskedDiffusion):
+    """Knows the true conditionals of a joint distribution over three bits, after a one-token prompt."""
+
+    JOINT = {(0, 0, 0): 0.4, (1, 1, 1): 0.3, (0, 1, 1): 0.2, (1, 0, 0): 0.1}
+    passes = 0
+
+    def logits_at(self, tokens, lengths, rows, positions):
+        self.passes += 1
+        shown, table = tokens[0, 1:].tolist(), torch.full((3, 2), 1e-30)
+        for bits, probability in self.JOINT.items():
+            if all(token in (bit, self.mask_id) for token, bit in zip(shown, bits, strict=True)):
+                table[range(3), bits] += probability
+        return table.log()[positions - 1]
+
+
+def test_the_sampler_reproduces_a_known_joint_distribution():
+    oracle, n = Oracle(random_objective("diffusion", vocab_size=2).model), 2000
+
+    def distance(steps):
+        drawn = Counter(tuple(oracle.generate([0], 3, Sampling(steps=steps, seed=seed))) for seed in range(n))
+        return sum(abs(drawn[bits] / n - oracle.JOINT.get(bits, 0)) for bits in itertools.product((0, 1), repeat=3)) / 2
+
+    assert distance(100) < 0.035
+    assert oracle.passes <= 3 * n  # steps that reveal nothing are free
+    assert distance(1) > 0.4  # all at once, the bits are independent
+
+
+def test_the_sampler_reveals_each_position_once_and_at_an_even_pace():
+    objective, sizes = random_objective("diffusion", seq_len=512), []
+    choose = objective.choose
+    objective.choose = lambda tokens, positions, *rest: sizes.append(len(positions)) or choose(tokens, positions, *rest)
+    events = list(objective.decode([0, 1], 800, Sampling(steps=4)))
+    assert sorted(event.position for event in events) == list(range(800))
+    assert all(event.token != objective.mask_id for event in events)
+    assert sizes == approx([200] * 4, abs=40)
+
+
+PROSE = (
+    "The ferry left before dawn, and by the time the gulls woke we were well past the last buoy. My aunt kept the "
+    "tickets in her glove. She had crossed this water forty times, she said, and had never once seen the far shore "
+    "until it was close enough to smell. I stood at the rail all morning to prove her wrong. Fog came instead, thick "
+    "as wool, and the horn sounded every minute. Near noon there was a scent of tar and frying onions, then a bell, "
+    "then a wall of wet stone not ten yards off. She handed me my ticket without a word, and we went ashore to look "
+    "for the house where she was born, though nobody in the town could remember its name."
+)
+
+
+def test_an_overfitted_model_writes_its_text_back_from_all_masks():
+    tokenizer = Tokenizer.train([PROSE], 460)
+    row = tokenizer.encode_document(PROSE)[:130]
+    assert len(row) == 130  # BOS, the 128 tokens, and a last one that only AR would use
+    flags = "--depth=2 --aspect-ratio=32 --head-dim=32 --max-seq-len=129 --window-pattern=L --total-batch-size=1032"
+    rates = "--num-iterations=300 --warmup-steps=10 --matrix-lr=0.3 --unembedding-lr=0.06 --weight-decay=0"
+    plan = make_plan(settings_of("--objective=diffusion", *flags.split(), *rates.split()), tokenizer.vocab_size)
+    objective = MaskedDiffusion(GPT(plan.config, CPU.device, CPU.dtype).initialize(0))
+    optimizer, rows = Optimizer(objective.model, plan.learning_rates, CPU), torch.tensor([row] * 8)
+    for step in range(plan.steps):
+        train_step(objective, optimizer, LossScale(CPU), [(rows, Noise(0, step, 0, 8))], plan.schedule(step))
+    for seed in range(3):
+        assert objective.generate(row[:1], 128, Sampling(temperature=0, steps=32, seed=seed)) == row[1:129]

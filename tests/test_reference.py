@@ -1,0 +1,246 @@
+"""Against the outputs of nanochat 92d63d4, within the tolerances that come with them."""
+
+import hashlib
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, metrics, read_json, settings_of
+from pytest import approx
+from safetensors.torch import load_file
+
+from nanochat.data import conversation
+from nanochat.data.loader import Loader, Position
+from nanochat.data.tokenizer import SPLIT_PATTERN, Tokenizer
+from nanochat.errors import UserError
+from nanochat.evals import core, samples
+from nanochat.evals.bundle import open_bundle
+from nanochat.model.gpt import GPT, IGNORE
+from nanochat.objectives.base import Sampling
+from nanochat.objectives.scoring import Scoring
+from nanochat.runtime import Runtime
+from nanochat.train import checkpoint
+from nanochat.train.loop import Run
+from nanochat.train.optimizer import parameter_groups
+from nanochat.train.plan import make_plan
+from scripts import base_eval, tok_train
+
+
+def load_d4(runtime=CPU):
+    return checkpoint.find("d4").load(Tokenizer.load(), runtime)
+
+
+def test_tokenizer(upstream):
+    expected, tokenizer = read_json(upstream / "tokenizer.json"), Tokenizer.load()
+    assert (tokenizer.vocab_size, SPLIT_PATTERN) == (expected["vocab_size"], expected["pattern"])
+    assert {f"<|{name}|>": token for name, token in tokenizer.special.items()} == expected["special_ids"]
+    for case in expected["encode"]:
+        assert tokenizer.encode(case["text"]) == case["ids"]
+    for case in expected["decode"]:
+        assert tokenizer.decode(case["ids"]) == case["text"]
+    for case in expected["conversations"]:
+        assert conversation.render(tokenizer, case["messages"]) == (case["ids"], case["mask"])
+        if "completion_prompt" in case:
+            prompt = conversation.completion_prompt(tokenizer, case["messages"])
+            # nanochat keeps only the first 2048 tokens, losing the question's end. We keep it.
+            assert prompt[:-1][:2048] + prompt[-1:] == case["completion_prompt"]
+            assert prompt[-2] == tokenizer.special["user_end"]
+    for messages in expected["rejected_conversations"].values():
+        with pytest.raises(UserError):
+            conversation.render(tokenizer, messages)
+
+
+def test_tok_train_gives_the_same_tokenizer(upstream, base):
+    digest, token_bytes = Tokenizer.load().digest, torch.load(base / "tokenizer" / "token_bytes.pt")
+    (base / "tokenizer" / "tokenizer.pkl").unlink()
+    tok_train.main(["--vocab-size=2000"])
+    tokens = Tokenizer.load().encoding.decode_tokens_bytes(range(1991))
+    assert [token.hex() for token in tokens] == read_json(upstream / "tokenizer.json")["token_hex"]
+    assert Tokenizer.load().digest == digest
+    torch.testing.assert_close(torch.load(base / "tokenizer" / "token_bytes.pt"), token_bytes)
+
+
+def test_loader(upstream):
+    batches = load_file(upstream / "loader.safetensors")
+    for name, case in read_json(upstream / "loader.json").items():
+        after = case["resume_from"] and Position(**case["resume_from"])
+        loader = Loader(Tokenizer.load(), case["split"], 4, 512, case["rank"], case["world_size"], after)
+        running, digest = {point["batches"]: point for point in case["running"]}, hashlib.sha256()
+        for i in range(max(running, default=4)):
+            rows = next(loader)
+            digest.update(rows.numpy().astype("<i4").tobytes())
+            if i < 4:
+                assert rows.tolist() == batches[name][i].tolist() and asdict(loader.position) == case["states"][i]
+            if point := running.get(i + 1):
+                assert (digest.hexdigest(), asdict(loader.position)) == (point["sha256"], point["state"])
+
+
+def test_forward_and_backward(upstream):
+    tensors, expected, model = (
+        load_file(upstream / "forward.safetensors"),
+        read_json(upstream / "forward.json"),
+        load_d4().model,
+    )
+    rows, long_row, layout = tensors["rows"].long(), tensors["long_row"].long(), model.layout(512, causal=True)
+    assert (model.config.windows, model.config.flops_per_token(True)) == (
+        expected["windows"],
+        expected["flops_per_token"],
+    )
+    logits = model.logits(model.hidden(rows[:, :-1], layout))[:, tensors["positions"].long()]
+    losses = model(rows[:, :-1], rows[:, 1:], layout)
+    long_losses = model(long_row[:, :-1], long_row[:, 1:], model.layout(1200, causal=True))
+    for name, ours in (("logits", logits), ("token_loss", losses), ("long_token_loss", long_losses)):
+        torch.testing.assert_close(ours, tensors[name], atol=5e-5, rtol=0)
+    assert losses.mean().item() == approx(expected["loss"], abs=1e-5)
+    losses.mean().backward()
+    norms = {name: parameter.grad.norm().item() for name, parameter in model.named_parameters()}
+    assert norms == approx(expected["gradient_norms"], rel=1e-4)
+    targets = rows[:, 1:].clone()
+    targets[:, ::3] = IGNORE
+    loss = model(rows[:, :-1], targets, layout).sum() / (targets != IGNORE).sum()
+    assert loss.item() == approx(expected["loss_every_third_target_ignored"], abs=1e-5)
+
+
+def test_forward_in_bf16(upstream):
+    tensors, model = load_file(upstream / "forward.safetensors"), load_d4(Runtime(dtype=torch.bfloat16)).model
+    rows, layout = tensors["rows"].long(), model.layout(512, causal=True)
+    with torch.no_grad():
+        logits = model.logits(model.hidden(rows[:, :-1], layout))
+    torch.testing.assert_close(logits[:, tensors["positions"].long()], tensors["logits"], atol=0.25, rtol=0)
+    loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), rows[:, 1:]).item()
+    assert loss == approx(read_json(upstream / "forward.json")["loss"], abs=5e-3)
+
+
+def test_greedy_tokens_and_bpb(upstream, tmp_path):
+    expected, objective = read_json(upstream / "forward.json"), load_d4()
+    assert [case["prompt"] for case in expected["greedy"][:7]] == samples.PROMPTS
+    for case in expected["greedy"]:
+        assert objective.generate(case["prompt_ids"], 32, Sampling(temperature=0)) == case["ids"]
+    flags = ["--eval=bpb", "--device-batch-size=4", "--split-tokens=65536", "--chain-positions=256"]
+    base_eval.main([*flags, f"--json={tmp_path / 'out.json'}"])
+    bpb = read_json(tmp_path / "out.json")["bpb"]
+    assert {split: bpb[split] for split in ("train", "val")} == approx(expected["bpb"], abs=1e-5)
+    assert abs(bpb["chain"] - bpb["val"]) < 3 * bpb["chain_standard_error"] < 0.3
+
+
+@pytest.mark.parametrize("name", ["fresh_optimizer", "resumed", "from_scratch"])
+def test_training(upstream, base, name):
+    expected, slices = read_json(upstream / "train.json")[name], load_file(upstream / "train.safetensors")
+    extra = [] if name == "resumed" else ["--model-tag=new", "--save-every=1"]
+    run = Run(settings_of(*expected["flags"].split(), *extra), CPU)
+    model = run.objective.model
+    if name == "fresh_optimizer":
+        model.load_state_dict(load_d4().model.state_dict())
+    start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    for key, figures in expected.get("initial", {}).items():
+        ours = {"norm": start[key].double().norm().item(), "sum": start[key].double().sum().item()}
+        assert ours == approx(figures, rel=1e-6)
+    micro_losses = []
+    model.register_forward_hook(lambda module, inputs, losses: micro_losses.append(losses.mean().item()))
+    run.train()
+
+    assert [group["initial_lr"] for group in run.optimizer.groups] == approx(expected["group_initial_lrs"], rel=1e-9)
+    logged = metrics(base, run.settings.tag)
+    for i, step in enumerate(expected["steps"]):
+        tolerance = 1e-5 if name != "from_scratch" else 1e-4 if i < 3 else 0.05
+        assert micro_losses[2 * i : 2 * i + 2] == approx(step["micro_losses"], abs=tolerance)
+        assert logged[i]["train/loss_step"] == approx(np.mean(step["micro_losses"]), abs=tolerance)
+        schedule = run.plan.schedule(run.first_step + i)._asdict()
+        assert schedule == approx({key: step[key] for key in schedule}, rel=1e-9)
+    for key, figures in expected.get("final", {}).items():
+        final = model.state_dict()[key].double()
+        assert final.norm().item() == approx(figures["norm"], rel=1e-4)
+        assert (final - start[key]).norm().item() == approx(figures["change_norm"], rel=3e-3)
+    for label, wanted in slices.items() if name == "fresh_optimizer" else ():
+        step, key = label.split("/")
+        ours = torch.load(checkpoint.find("new", int(step.removeprefix("step"))).model_path)[key]
+        n = len(ours)
+        rows = slice(None) if ours.ndim == 1 or n <= 4 else slice(0, n, 100 if n == 2048 else n // 4)
+        assert (ours[rows] - wanted).norm() <= 0.01 * (wanted - start[key][rows]).norm()
+
+
+def test_our_checkpoint_has_upstreams_form(upstream):
+    flags = read_json(upstream / "train.json")["from_scratch"]["flags"].split()
+    Run(settings_of(*flags, "--num-iterations=1", "--model-tag=new"), CPU).train()
+    ours, theirs = checkpoint.find("new"), checkpoint.find("d4")
+
+    def form(value):
+        if isinstance(value, dict):
+            return {key: form(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [item if isinstance(item, int) else form(item) for item in value]
+        return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else type(value)
+
+    assert form(torch.load(ours.model_path)) == form(torch.load(theirs.model_path))
+    assert form(torch.load(ours.optimizer_path(0))) == form(torch.load(theirs.optimizer_path(0)))
+    assert ours.meta["model_config"] == theirs.meta["model_config"]
+    assert ours.meta.keys() >= theirs.meta.keys()
+    for part in ("user_config", "loop_state", "dataloader_state_dict"):
+        assert ours.meta[part].keys() >= theirs.meta[part].keys()
+
+
+def test_scaling(upstream):
+    for case in read_json(upstream / "scaling.json"):
+        plan = make_plan(settings_of(*case["flags"].split()), 32768)
+        config = plan.config
+        ours = {key: getattr(config, key) for key in ("n_embd", "n_head", "windows", "scaling_params")}
+        ours |= {"flops_per_token": plan.flops_per_token, "total_batch_size": plan.batch_size, "steps": plan.steps}
+        assert ours == {key: case[key] for key in ours}
+        assert plan.weight_decay == approx(case["weight_decay"], rel=1e-9)
+        model = GPT(config, torch.device("meta"), torch.float32)
+        assert sum(parameter.numel() for parameter in model.parameters()) == case["parameter_counts"]["total"]
+        for group, wanted in zip(parameter_groups(model, plan.learning_rates), case["groups"], strict=True):
+            assert group["lr"] == approx(wanted["lr"], rel=1e-9)
+            shape = [group["kind"], len(group["params"]), list(group["params"][0].shape)]
+            assert shape == [wanted["kind"], wanted["tensors"], wanted["first_shape"]]
+        for point in case["schedule"]:
+            assert {"step": point["step"], **plan.schedule(point["step"])._asdict()} == approx(point, rel=1e-9)
+
+
+def test_core_prompts(upstream, shared):
+    tokenizer = Tokenizer.load()
+    for case in read_json(upstream / "core_prompts.json"):
+        [task] = open_bundle(shared / "data" / "eval_bundle.zip", [case["label"]]).tasks
+        items = core.make_items(task, tokenizer.encode_document, 16)
+        assert items.prompts(case["index"]) == case["prompts"]
+        spans = [(span.tokens.tolist(), span.start, len(span.tokens)) for span in items.spans(case["index"])]
+        assert spans == list(zip(case["ids"], case["start"], case["end"], strict=True))
+
+
+def test_core(upstream, shared, base, tmp_path):
+    expected, objective, tokenizer = read_json(upstream / "core.json"), load_d4(), Tokenizer.load()
+    bundle = shared / "data" / "eval_bundle.zip"
+    base_eval.main(["--eval=core", "--max-per-task=16", f"--eval-bundle={bundle}", f"--json={tmp_path / 'out.json'}"])
+    written = (base / "base_eval" / "base_model_d4_000400.csv").read_text()
+    assert written == (upstream / "base_model_000400.csv").read_text()
+    report = read_json(tmp_path / "out.json")["core"]
+    assert (report["name"], report["score"]) == ("CORE", approx(expected["core"]))
+    for task, wanted in zip(open_bundle(bundle).tasks, expected["tasks"], strict=True):
+        assert task.digest() == wanted["data_sha256"]
+        items = core.make_items(task, tokenizer.encode_document, 16)
+        results = read_json(report["tasks"][task.label]["items_file"])["value"]
+        for index, (result, example) in enumerate(zip(results, wanted["examples"], strict=True)):
+            spans = items.spans(index)
+            assert result["line"] == example["line"]
+            assert [(s.start, len(s.tokens)) for s in spans] == list(zip(example["start"], example["end"], strict=True))
+            assert result["correct"] == example["correct"] or example["gap"] <= 2e-4
+            if "argmax_hits" in example:
+                [reading] = objective.read(list(objective.queries(spans[0], Scoring())))
+                result["mean_losses"] = [-reading.log_prob.mean()]
+                assert reading.hit.sum() == example["argmax_hits"]
+            assert result["mean_losses"] == approx(example["mean_losses"], abs=5e-5)
+
+
+def test_gpt2_scores_what_nanochat_gives_it(shared, tmp_path):
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("openai-community/gpt2", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"needs GPT-2 from the model hub ({type(error).__name__})")
+    flags = ["--hf-path=openai-community/gpt2", "--tasks=copa", f"--eval-bundle={shared / 'data' / 'eval_bundle.zip'}"]
+    base_eval.main([*flags, f"--json={tmp_path / 'out.json'}"])
+    copa = read_json(tmp_path / "out.json")["core"]["tasks"]["copa"]
+    assert copa["n"] == 100 and abs(round(100 * copa["accuracy"]) - 63) <= 1

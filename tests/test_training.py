@@ -1,0 +1,252 @@
+"""The loop, the optimizer and the choice of device, in one process."""
+
+import math
+
+import pytest
+import torch
+from helpers import CPU, TINY, jolted_run, metrics, python, random_objective, settings_of, tiny_run, train
+from pytest import approx
+from torch.nn.attention.flex_attention import create_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nanochat import runtime
+from nanochat.errors import UserError
+from nanochat.model import speedups
+from nanochat.model.attention import attend
+from nanochat.objectives.base import Noise
+from nanochat.runtime import Runtime
+from nanochat.train import checkpoint, loop
+from nanochat.train.optimizer import LearningRates, Optimizer, Schedule
+from nanochat.train.plan import make_plan
+from nanochat.train.step import LossScale, train_step
+
+BOTH = pytest.mark.parametrize("name", ["ar", "diffusion"])
+RATES, SCHEDULE = LearningRates(0.01, 0.01, 0.01, 0.01), Schedule(1.0, 0.9, 0.1)
+ROWS = torch.randint(11, (4, 17), generator=torch.Generator().manual_seed(0))
+
+
+def weights_of(tag):
+    return torch.load(checkpoint.find(tag).model_path)
+
+
+@BOTH
+def test_a_run_learns_logs_and_saves(small, name, capsys):
+    flags = ["--num-iterations=40", "--matrix-lr=0.5", "--unembedding-lr=0.2", "--eval-every=25", "--save-every=20"]
+    flags += ["--core-metric-every=100", "--core-metric-max-per-task=2", "--sample-every=100"]
+    train(f"--objective={name}", *flags)
+    saved = checkpoint.find()
+    lines = metrics(small, saved.tag)
+    assert (saved.tag, saved.objective) == ({"ar": "d2", "diffusion": "diffusion-d2"}[name], name)
+    assert checkpoint.saved_steps(saved.folder) == [20, 40] and [line["step"] for line in lines] == list(range(41))
+    assert [line["step"] for line in lines if "val/bpb" in line] == [0, 25, 40]
+    assert saved.meta["val_bpb"] == lines[40]["val/bpb"] < 0.85 * lines[0]["val/bpb"]
+    assert lines[0].keys() >= {
+        f"train/{key}" for key in ["loss", "loss_step", "lrm", "dt", "tok_per_sec", "mfu", "epoch"]
+    }
+    assert lines[40].keys() >= {"core_metric", "centered_results", "total_training_flops", "total_training_time"}
+    assert saved.meta["format_version"] == 1 and 0.05 < saved.meta["epochs"] < 0.2
+    out = capsys.readouterr().out
+    assert "The capital of France is" in out and ("≤" in out) == (name == "diffusion") and "CORE" not in out
+
+
+def test_the_mask_has_its_own_input_row_and_no_output_row(small):
+    train("--objective=diffusion")
+    rows = {name: len(tensor) for name, tensor in weights_of("diffusion-d2").items() if len(tensor) >= 512}
+    assert rows == {"transformer.wte.weight": 576, "value_embeds.1.weight": 576, "lm_head.weight": 512}
+
+
+def test_validation_is_repeatable_and_leaves_training_alone(small):
+    train("--objective=diffusion", "--model-tag=quiet")
+    run = tiny_run("--objective=diffusion", "--model-tag=watched", "--eval-every=1", "--sample-every=2")
+    run.train()
+    torch.testing.assert_close(weights_of("quiet"), weights_of("watched"), atol=0, rtol=0)
+    assert run.monitor.validate(4) == run.monitor.validate(4) == {"val/bpb": metrics(small, "watched")[4]["val/bpb"]}
+    train("--objective=diffusion", "--model-tag=reseeded", "--seed=1")
+    assert not torch.equal(weights_of("quiet")["lm_head.weight"], weights_of("reseeded")["lm_head.weight"])
+
+
+@BOTH
+def test_the_device_batch_does_not_change_a_step(small, name):
+    for size in (2, 8):
+        jolted_run(f"--objective={name}", f"--device-batch-size={size}", f"--model-tag=b{size}").train()
+    torch.testing.assert_close(weights_of("b2"), weights_of("b8"), atol=1e-4, rtol=0)
+
+
+def test_a_batch_that_does_not_divide_names_the_numbers_and_a_way_out():
+    plan = make_plan(settings_of("--total-batch-size=512", "--device-batch-size=4", "--max-seq-len=256"), 512)
+    with pytest.raises(
+        UserError, match=r"512 tokens .* 4 x .* 256 x 1 .*total-batch-size=1024, or --device-batch-size=2"
+    ):
+        plan.micro_batches(1)
+    with pytest.raises(UserError, match="or --device-batch-size=4"):
+        make_plan(settings_of("--device-batch-size=6"), 32768).micro_batches(8)
+
+
+def test_flops_count_windows_that_look_both_ways():
+    ar, diffusion = (make_plan(settings_of("--depth=12", f"--objective={name}"), 32768) for name in ("ar", "diffusion"))
+    assert diffusion.flops_per_token - ar.flops_per_token == 12 * 768 * 9 * 512  # nine short layers see 512 more keys
+    assert (diffusion.steps, diffusion.batch_size) == (ar.steps, ar.batch_size)
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_follows_fp32(small, monkeypatch, name, dtype):
+    flags = [f"--objective={name}", "--num-iterations=8", "--unembedding-lr=0.2"]
+    train(*flags, "--model-tag=full")
+    monkeypatch.setenv("NANOCHAT_DTYPE", dtype)
+    train(*flags, "--model-tag=half")
+    full, half = ([line["train/loss_step"] for line in metrics(small, tag)[:-1]] for tag in ("full", "half"))
+    assert half == approx(full, rel=0.02)
+    stored = {key for key, tensor in weights_of("half").items() if tensor.dtype != torch.float32}
+    assert stored == ({"transformer.wte.weight", "value_embeds.1.weight"} if dtype == "bfloat16" else set())
+
+
+def test_an_fp16_overflow_skips_the_step_and_halves_the_scale():
+    half = Runtime(dtype=torch.float16)
+    objective, scale = random_objective("ar", runtime=half), LossScale(half)
+    optimizer = Optimizer(objective.model, RATES, half)
+
+    def step(value):
+        scale.value.fill_(value)
+        before = [t.clone() for unit in optimizer.units for t in (*unit.params, *unit.state)]
+        updated = train_step(objective, optimizer, scale, [(ROWS, Noise(0, 0, 0, 4))], SCHEDULE)[2].item()
+        after = [t for unit in optimizer.units for t in (*unit.params, *unit.state)]
+        return updated, all(map(torch.equal, before, after)), scale.value.item(), optimizer.steps_taken.item()
+
+    assert step(2.0**40) == (0, True, 2.0**39, 0)
+    assert step(256) == (1, False, 256, 1)
+    assert step(2.0**40) == (0, True, 2.0**39, 1)
+    scale.calm_steps.fill_(1999)
+    assert step(256) == (1, False, 512, 2)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_unsaved(small):
+    run = tiny_run()
+    run.objective.model.smear_lambda.data.fill_(math.nan)
+    with pytest.raises(UserError, match="not finite at step 0"):
+        run.train()
+    assert checkpoint.saved_steps(run.folder) == []
+
+
+@BOTH
+def test_a_step_never_reads_from_the_device(name):
+    """A meta tensor has no values, so any .item(), `if tensor` or shape that depends on data would raise."""
+    meta = Runtime(torch.device("meta"), torch.float16)
+    objective = random_objective(name, runtime=meta)
+    optimizer = Optimizer(objective.model, RATES, meta)
+    result = train_step(objective, optimizer, LossScale(meta), [(ROWS, Noise(0, 0, 0, 4))], SCHEDULE)
+    assert result.is_meta and result.shape == (3,)
+
+
+@BOTH
+def test_training_compiles_whole_and_once(name):
+    graphs = []
+    torch.compiler.reset()
+    objective = random_objective(name)
+    objective.model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
+    optimizer = Optimizer(objective.model, RATES, CPU)
+    for step in range(3):
+        train_step(objective, optimizer, LossScale(CPU), [(ROWS, Noise(0, step, 0, 4))], SCHEDULE)
+    assert len(graphs) == 1
+
+
+def test_the_compiled_optimizer_compiles_once_a_shape_for_any_schedule(monkeypatch):
+    graphs, real_compile = [], torch.compile
+    torch.compiler.reset()
+
+    def counting(function, **options):
+        return real_compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph, **options)
+
+    monkeypatch.setattr(torch, "compile", counting)
+    objective, counts = random_objective("diffusion", vocab_size=64, kv_heads=1), []
+    optimizer = Optimizer(objective.model, RATES, CPU, compiled=True)
+    for step in range(3):
+        train_step(
+            objective, optimizer, LossScale(CPU), [(ROWS, Noise(0, 0, 0, 4))], Schedule(1 / (step + 1), 0.9, step)
+        )
+        counts.append(len(graphs))
+    assert 0 < counts[0] == counts[2]
+
+
+def test_without_a_compiler_everything_runs_uncompiled(small, tmp_path):
+    script = (
+        "import sys, nanochat.train.loop as l, scripts.base_train as b; l.COMPILE_ON_CPU_FROM = 0; b.main(sys.argv[1:])"
+    )
+    done = python("-c", script, *TINY, env={"CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
+    assert "The model and the optimizer run uncompiled" in done.stdout and checkpoint.find().step == 4
+
+
+def test_no_compile_is_obeyed(small, monkeypatch, capsys):
+    monkeypatch.setattr(loop, "COMPILE_ON_CPU_FROM", 0)
+    monkeypatch.setattr(torch, "compile", None)
+    train("--no-compile")
+    assert "torch.compile does not work" not in capsys.readouterr().out and checkpoint.find().step == 4
+
+
+def test_a_kernel_that_cannot_run_is_found_and_replaced(monkeypatch):
+    # A real failure: FlexAttention imports on a CPU, but has no backward pass there.
+    objective, said = random_objective("diffusion", seq_len=256, pattern="S"), []
+    model = objective.model
+    monkeypatch.setattr(speedups, "FLEX_DEVICES", ("cpu",))
+    monkeypatch.setattr(speedups, "try_compiler", lambda device: None)
+    monkeypatch.setattr(model, "compile", lambda **options: None)
+    speedups.accelerate(model, False, True, said.append)
+    assert not model.sparse_windows and "FlexAttention failed its trial" in said[0] and "dense mask" in said[0]
+    assert objective.loss(ROWS, Noise(0, 0, 0, 4))[0].isfinite()
+
+
+@pytest.mark.parametrize(("pattern", "warnings"), [("SL", 1), ("L", 0)])
+def test_dense_windows_give_one_warning(small, capsys, pattern, warnings):
+    train("--max-seq-len=256", "--device-batch-size=1", f"--window-pattern={pattern}")
+    assert capsys.readouterr().out.count("--window-pattern=L is faster") == warnings
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("causal", [True, False])
+def test_sparse_and_dense_windows_agree(causal):
+    model = random_objective("ar", seq_len=512, pattern="S").model
+    sparse, dense = (model.layout(512, causal, sparse=choice).masks[0] for choice in (True, False))
+    assert torch.equal(create_mask(sparse.mask_mod, 1, 1, 512, 512, device="cpu")[0, 0], dense)
+    assert torch.equal(sparse.to_dense()[0, 0].bool(), dense.view(4, 128, 4, 128).any(3).any(1))  # the blocks it visits
+    q, k, v = torch.randn(3, 1, 512, 2, 16, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        torch.testing.assert_close(attend(q, k, v, sparse, causal), attend(q, k, v, dense, causal))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_emulated_fp8_trains_the_same_parameters(small, recipe):
+    pytest.importorskip("torchao", reason="needs the fp8 extra")
+    run = tiny_run("--aspect-ratio=64", runtime=Runtime(dtype=torch.bfloat16))
+    model, (rows, noise), dtypes = run.objective.model, next(run._rows(0)), set()
+    twin = type(run.objective)(speedups.fp8_twin(model, recipe, compiled=False))
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            dtypes.add(getattr(result, "dtype", None))
+            return result
+
+    [exact] = torch.autograd.grad(run.objective.loss(rows, noise)[0], model.lm_head.weight)
+    with Watch():
+        twin.loss(rows, noise)[0].backward()
+    assert torch.float8_e4m3fn in dtypes
+    assert 0 < (model.lm_head.weight.grad - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [((7, 0), torch.float32), ((7, 5), torch.float32), ((8, 0), torch.bfloat16)]
+)
+def test_bf16_is_the_default_only_where_it_is_real(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+    assert runtime.choose_dtype(torch.device("cuda")) == dtype
+    assert runtime.choose_dtype(torch.device("cpu")) == torch.float32
+
+
+def test_devices_are_chosen_in_order(monkeypatch):
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert [runtime.choose_device_type("", ranks) for ranks in (1, 2)] == ["mps", "cpu"]
+    with pytest.raises(UserError, match="Use --device-type=mps"):
+        runtime.choose_device_type("cuda", 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert runtime.choose_device_type("", 1) == "cuda"
