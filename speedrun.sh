@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up, then run a preset from text to table: bash speedrun.sh [demo|laptop|gpu|node] [--help]
+# Set up, then run a preset from text to chat: bash speedrun.sh [demo|laptop|gpu|node] [--help]
 set -euo pipefail
 root="$(dirname "${BASH_SOURCE[0]}")"
 bash "$root/install.sh"

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from nanochat.errors import UserError, suggest
 
 PRESET_DIR = Path(__file__).parent / "presets"
-SECTIONS = ("speedrun", "dataset", "data_import", "tok_train", "base_train", "base_eval", "compare")
+SECTIONS = ("speedrun", "dataset", "data_import", "tok_train", "base_train", "base_eval", "compare", "chat_sft")
 
 
 def config_path(name: str) -> Path:
@@ -81,7 +81,10 @@ class Parser(argparse.ArgumentParser):
             raise UserError(f"{self.prog} does not take {flag}. {hint}")
         if getattr(args, "config", None) is None:
             return args
-        table = read_config(args.config).get(self.name, {})
+        config = read_config(args.config)
+        table = config.get(self.name, {})
+        if self.name == "base_eval":  # so that it gives the figures of the config's table
+            table = {k: v for k, v in config.get("compare", {}).items() if k.replace("_", "-") != "no-bpb"} | table
         common = {key: value for key, value in table.items() if not isinstance(value, dict)}
         self.set_defaults(**self._table_defaults(common, f"{args.config}, [{self.name}]"))
         special = {
@@ -124,7 +127,7 @@ def _convert(action: argparse.Action, value: Any) -> Any:
     convert = action.type if callable(action.type) else str
     items = [convert(word) for word in (words if many else [",".join(words)])]
     if action.choices is not None and any(item not in action.choices for item in items):
-        raise ValueError(f"expected one of {', '.join(action.choices)}")
+        raise ValueError(f"expected one of {', '.join(map(str, action.choices))}")
     return items if many else items[0]
 
 

@@ -51,6 +51,11 @@ class Runtime:
 
 
 def choose_device_type(requested: str, world_size: int) -> str:
+    if not requested and torch.cuda.device_count() and not torch.cuda.is_available():
+        raise UserError(
+            f"There are GPUs here, but torch cannot use them: it needs a driver for CUDA {torch.version.cuda}. "
+            "Update the driver, install a torch that suits it, or hide the GPUs with CUDA_VISIBLE_DEVICES=."
+        )
     # MPS has no collectives, so several ranks on a Mac share its CPU.
     usable = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available() and world_size == 1, "cpu": True}
     best = next(name for name, present in usable.items() if present)
@@ -95,7 +100,12 @@ def start(device_type: str = "") -> Iterator[Runtime]:
     if launched:
         cuda = device.type == "cuda"
         dist.init_process_group("nccl" if cuda else "gloo", device_id=device if cuda else None)
-    yield runtime
+    try:
+        yield runtime
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"{runtime.device_name} ran out of memory. Halve --device-batch-size, and try again."
+        ) from error
     # Not in a `finally`: after one rank's error this could wait for ranks that are still in a collective.
     if launched:
         runtime.barrier()

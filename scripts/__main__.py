@@ -6,7 +6,7 @@ import sys
 from nanochat.errors import UserError, command, suggest
 
 COMMANDS = {
-    "speedrun": "run a preset from text to table",
+    "speedrun": "run a preset from text to chat",
     "dataset": "download ClimbMix",
     "data_import": "turn your own text into shards",
     "tok_train": "train the tokenizer",
@@ -14,6 +14,11 @@ COMMANDS = {
     "base_train": "pretrain a model",
     "base_eval": "evaluate one model",
     "compare": "print the table of several models",
+    "chat_sft": "fine-tune a base model on conversations",
+    "generate": "continue a text, or fill its gaps",
+    "chat_cli": "chat in the terminal",
+    "chat_web": "chat in the browser, and serve the HTTP API",
+    "decode_eval": "measure quality against forward passes",
 }
 
 

@@ -13,7 +13,7 @@ from nanochat.errors import UserError, command, suggest
 from nanochat.evals import bpb, evaluation, samples, subject
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.table import spreadsheet_safe
-from nanochat.files import base_dir, write_json, write_text
+from nanochat.files import base_dir, json_digest, write_json, write_text
 from nanochat.flags import Parser, comma_list
 from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.base import Objective
@@ -50,10 +50,14 @@ def report_results(name: str, report: dict[str, Any]) -> None:
     if core := report.get("core"):
         parts = ["base_model", re.sub(r"[^\w.-]+", "-", name)]
         parts += [f"{report['step']:06d}"] if "step" in report else []
+        # A quick look must not replace the full result.
+        parts += [] if core["max_per_task"] == -1 else [f"max{core['max_per_task']}"]
+        parts += [] if core["name"] == "CORE" else [f"tasks-{json_digest(list(core['tasks']))[:6]}"]
         parts += [] if core["scoring"] == "chain" else [core["scoring"]]
         path = base_dir() / "base_eval" / f"{'_'.join(parts)}.csv"
         write_text(path, core_csv(core))
-        print(f"\n{core_csv(core)}\nScoring: {core['method']}. Written to {path}")
+        items = sum(task["n"] for task in core["tasks"].values())
+        print(f"\n{core_csv(core)}\n{items} items, scoring: {core['method']}. Written to {path}")
 
 
 @command

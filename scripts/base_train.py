@@ -7,7 +7,7 @@ torchrun --standalone --nproc-per-node=8 -m scripts.base_train -- --config=node
 from nanochat import runtime
 from nanochat.errors import command
 from nanochat.flags import Parser
-from nanochat.train.loop import Run
+from nanochat.train.pretraining import Pretraining
 from nanochat.train.settings import Settings
 
 
@@ -21,7 +21,7 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None) -> None:
     settings = Settings.from_flags(build_parser().parse(argv))
     with runtime.start(settings.device_type) as this:
-        Run(settings, this).train()
+        Pretraining(settings, this).train()
 
 
 if __name__ == "__main__":

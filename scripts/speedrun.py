@@ -1,4 +1,4 @@
-"""Run a preset from text to table: data, tokenizer, a model for each objective, and their comparison.
+"""Run a preset from text to chat: data, tokenizer, a model for each objective, their table, fine-tuning and the page.
 
 Presets: demo (minutes on a CPU, generated data), laptop (an hour on a CPU, real text), gpu (depth 12) and
 node (depth 24), or a TOML file of your own. Run it again after a failure: finished stages are skipped.
@@ -7,6 +7,7 @@ node (depth 24), or a TOML file of your own. Run it again after a failure: finis
 import argparse
 import os
 import shlex
+import sys
 import time
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from nanochat.errors import UserError, command, suggest
 from nanochat.files import base_dir, json_digest
 from nanochat.flags import Parser, comma_list, config_path, natural, positive
 from nanochat.objectives import OBJECTIVES
-from scripts.stages import Pipeline
+from scripts import chat_web
+from scripts.pipeline import Pipeline
 
 OWN_DIRS = "~/.cache/nanochat-diffusion"
 
@@ -29,6 +31,7 @@ def build_parser() -> Parser:
     add("--objectives", type=comma_list, default="ar,diffusion", metavar="A,B", help="the models to train")
     add("--data", nargs="+", metavar="PATH", help="train on these files or folders instead of the preset's text")
     add("--text-field", help="the field of --data that has the text")
+    add("--chat-data", nargs="+", metavar="FILE", help="fine-tune on these conversations instead of the preset's")
     add("--eval-bundle", metavar="PATH", help="the tasks, as a zip or a folder; by default CORE's are downloaded")
     add("--nproc", type=positive, help="ranks; by default as many GPUs as divide the batch")
     add("--device-batch-size", type=positive, help="rows per device and pass; lower it if memory runs out")
@@ -70,6 +73,8 @@ def main(argv: list[str] | None) -> None:
         print(f"{number}. {stage.title}{' (done already)' if stage.done else ''}")
         if stage.argv and not stage.done:
             print(f"     {shlex.join(stage.argv)}")
+    if not pipeline.has_chat:
+        print("Fine-tuning is skipped, so that --data needs no download. To add it, pass --chat-data FILE.")
     if args.dry_run:
         return
     started = time.perf_counter()
@@ -87,6 +92,9 @@ def main(argv: list[str] | None) -> None:
         flops_per_second = stage.flops / (time.perf_counter() - now) or flops_per_second
     print(f"\nFinished in {units.duration(time.perf_counter() - started)}. To use these models with other commands:")
     print(f"  export NANOCHAT_BASE_DIR={shlex.quote(str(base_dir()))}")
+    print(f"To chat with them:\n  {shlex.join([sys.executable, '-m', 'scripts.chat_web', *pipeline.serve_flags])}")
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        chat_web.main(pipeline.serve_flags)
 
 
 if __name__ == "__main__":

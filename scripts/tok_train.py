@@ -1,5 +1,6 @@
 """Train the BPE tokenizer on the training shards."""
 
+import json
 import time
 from collections.abc import Iterator
 
@@ -7,8 +8,17 @@ from nanochat import units
 from nanochat.data import shards
 from nanochat.data.tokenizer import MIN_VOCAB_SIZE, Tokenizer, tokenizer_path
 from nanochat.errors import UserError, command
-from nanochat.files import base_dir
+from nanochat.files import base_dir, write_json
 from nanochat.flags import Parser, positive
+
+ASKED_FILE = "asked.json"
+
+
+def asked_vocab_size() -> int | None:
+    """The --vocab-size behind the present tokenizer, if this command made it."""
+    path = tokenizer_path().with_name(ASKED_FILE)
+    asked = json.loads(path.read_bytes()) if path.exists() else {}
+    return asked["vocab_size"] if asked.get("sha256") == Tokenizer.load().digest else None
 
 
 def build_parser() -> Parser:
@@ -44,6 +54,7 @@ def main(argv: list[str] | None) -> None:
     started = time.perf_counter()
     tokenizer = Tokenizer.train(training_text(args.max_chars, args.doc_cap), args.vocab_size)
     tokenizer.save()
+    write_json(tokenizer_path().with_name(ASKED_FILE), {"vocab_size": args.vocab_size, "sha256": tokenizer.digest})
     if tokenizer.vocab_size < args.vocab_size:
         print(f"The text has too few different words for {args.vocab_size} tokens.")
     print(

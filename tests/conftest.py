@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, train
 
-from nanochat.data import importer, world, world_tasks
-from scripts import tok_train
+from nanochat.data import importer, world, world_chat, world_tasks
+from scripts import chat_sft, tok_train
 
 
 def pytest_runtest_setup(item):
@@ -62,3 +62,24 @@ def small(world_template, base):
     """The base directory has shards, a tokenizer and tasks, all from the demo's world."""
     shutil.copytree(world_template, base)
     return base
+
+
+@pytest.fixture(scope="session")
+def chat_template(world_template, tmp_path_factory):
+    """The same, with a base and a chat model of each objective, barely trained."""
+    folder = tmp_path_factory.mktemp("chat") / "base"
+    shutil.copytree(world_template, folder)
+    world_chat.write_files(folder / "chat", 200, seed=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NANOCHAT_BASE_DIR", str(folder))
+        for flags in (["--objective=ar", "--device-type=cpu"], ["--objective=diffusion", "--device-type=cpu"]):
+            train(*flags, "--max-seq-len=64")
+            data = [f"--data={folder / 'chat' / 'train.jsonl'}", "--eval-tokens=256", "--init-lr-frac=0.001"]
+            chat_sft.main([*flags, *data, "--num-iterations=1"])
+    return folder
+
+
+@pytest.fixture
+def chatty(chat_template, monkeypatch):
+    monkeypatch.setenv("NANOCHAT_BASE_DIR", str(chat_template))
+    return chat_template

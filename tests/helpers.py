@@ -4,13 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from nanochat.model.config import GPTConfig
 from nanochat.model.gpt import GPT
 from nanochat.objectives import OBJECTIVES
+from nanochat.objectives.diffusion import MaskedDiffusion
 from nanochat.runtime import Runtime
-from nanochat.train.loop import Run
+from nanochat.train.checkpoint import SOURCES
+from nanochat.train.pretraining import Pretraining
 from nanochat.train.settings import Settings
 from scripts import base_train
 
@@ -33,7 +36,7 @@ def settings_of(*flags):
 
 
 def tiny_run(*flags, runtime=CPU):
-    return Run(settings_of(*TINY, *flags), runtime)
+    return Pretraining(settings_of(*TINY, *flags), runtime)
 
 
 def jolted_run(*flags, runtime=CPU):
@@ -51,8 +54,9 @@ def train(*flags):
     base_train.main([*TINY, *flags])
 
 
-def metrics(base, tag):
-    return [json.loads(line) for line in (base / "base_checkpoints" / tag / "metrics.jsonl").read_text().splitlines()]
+def metrics(base, tag, source="base"):
+    path = base / SOURCES[source][0] / tag / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def random_objective(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_heads=2, runtime=CPU):
@@ -66,6 +70,27 @@ def random_objective(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_
             scale = 0.2 * torch.randn(parameter.shape, generator=rng)
             parameter.copy_(scale + 0.7 * (parameter.ndim == 1))
     return cls(model)
+
+
+class Stub(MaskedDiffusion):
+    """A diffusion model whose (T, V) probabilities for a row of tokens come from a function."""
+
+    def __init__(self, vocab_size, probabilities):
+        super().__init__(random_objective("diffusion", vocab_size, seq_len=512).model)
+        self.probabilities, self.inputs = probabilities, []
+
+    def logits_at(self, tokens, lengths, rows, positions):
+        texts = [
+            row[:n]
+            for row, n in zip(tokens.tolist(), lengths if lengths is not None else [None] * len(tokens), strict=True)
+        ]
+        self.inputs += texts
+        tables = [torch.tensor(np.array(self.probabilities(text), np.float32)) for text in texts]
+        return (
+            torch.stack([tables[row][position] for row, position in zip(rows, positions, strict=True)])
+            .clamp_min(1e-30)
+            .log()
+        )
 
 
 def python(*argv, cwd=ROOT, env=None, check=True):

@@ -31,7 +31,7 @@ def test_a_model_is_never_picked_across_objectives(small):
 
 def test_a_run_is_not_overwritten_by_surprise(small):
     train()
-    with pytest.raises(SystemExit, match="already holds a run.*--resume-from-step=4.*--overwrite"):
+    with pytest.raises(SystemExit, match="already holds a run, up to step 4.*--resume-from-step.*--overwrite"):
         train("--num-iterations=2")
     with pytest.raises(SystemExit, match="total batch"):
         train("--overwrite", "--total-batch-size=7")
@@ -105,3 +105,16 @@ def test_a_newer_format_is_refused(small):
     checkpoint.find().amend(format_version=checkpoint.FORMAT_VERSION + 1)
     with pytest.raises(UserError, match="Upgrade"):
         checkpoint.find().load(Tokenizer.load(), CPU)
+
+
+def test_two_runs_cannot_share_a_tag(small):
+    with checkpoint.claim(checkpoint.tag_dir("d2")), pytest.raises(SystemExit, match="Another run is writing"):
+        train()
+
+
+def test_a_shorter_resumed_run_cannot_hide_behind_the_old_runs_end(small):
+    train("--save-every=2")
+    with pytest.raises(SystemExit, match="up to step 4"):
+        train("--resume-from-step=2", "--num-iterations=3")
+    train("--resume-from-step=2", "--num-iterations=3", "--overwrite")
+    assert checkpoint.saved_steps(checkpoint.tag_dir("d2")) == [2, 3]

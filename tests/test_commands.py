@@ -1,6 +1,5 @@
 """Flags, configs, messages and the speedrun."""
 
-import argparse
 import os
 import shutil
 
@@ -8,11 +7,11 @@ import pytest
 import torch
 from helpers import ROOT, TINY, python, read_json, settings_of
 
-from nanochat.data import shards
+from nanochat.data import shards, world_chat
 from nanochat.flags import PRESET_DIR
 from nanochat.train.plan import make_plan
 from scripts import __main__ as cli
-from scripts import base_eval, speedrun, stages
+from scripts import base_eval, compare, speedrun, stages
 
 FEW_STEPS = """
 [speedrun]
@@ -24,9 +23,9 @@ vocab-size = 400
 depth = 2
 aspect-ratio = 16
 head-dim = 16
-max-seq-len = 32
-device-batch-size = 4
-total-batch-size = 256
+max-seq-len = 128
+device-batch-size = 2
+total-batch-size = 512
 num-iterations = 3
 eval-tokens = 512
 core-metric-every = -1
@@ -34,9 +33,12 @@ core-metric-every = -1
 num-iterations = 6
 [compare]
 max-per-task = 4
-split-tokens = 512
+split-tokens = 1024
 chain-positions = 32
 device-batch-size = 4
+[chat_sft]
+num-iterations = 2
+eval-tokens = 512
 """
 
 
@@ -48,7 +50,11 @@ def config(tmp_path):
 
 @pytest.fixture
 def gpus(monkeypatch):
-    return lambda count: monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    def pretend(count):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+
+    return pretend
 
 
 def test_flags_beat_an_objectives_table_which_beats_the_commands(config):
@@ -132,7 +138,8 @@ def test_presets_give_diffusion_twice_the_tokens_and_nothing_else(preset):
     assert diffusion.tokens == 2 * ar.tokens
     assert (diffusion.batch_size, diffusion.learning_rates) == (ar.batch_size, ar.learning_rates)
     assert diffusion.weight_decay == ar.weight_decay
-    assert isinstance(base_eval.build_parser().parse([f"--config={preset}"]), argparse.Namespace)
+    one, table = (vars(script.build_parser().parse([f"--config={preset}"])) for script in (base_eval, compare))
+    assert all(one[key] == table[key] for key in ("max_per_task", "split_tokens", "device_batch_size"))
 
 
 @pytest.mark.parametrize(
@@ -172,6 +179,9 @@ def test_small_presets_and_own_text_keep_out_of_nanochats_folder(tmp_path, monke
 
 
 def test_a_users_shards_are_left_alone(small, tmp_path):
+    with pytest.raises(SystemExit, match="has 512 tokens, and node is made for 32768"):
+        speedrun.main(["node"])
+    shutil.rmtree(small / "tokenizer")
     before = [path.read_bytes() for path in shards.all_paths()]
     (tmp_path / "a.txt").write_text("text")
     for argv in (["demo"], ["laptop", f"--data={tmp_path / 'a.txt'}"]):
@@ -200,12 +210,32 @@ def test_the_wheel_runs_the_pipeline_and_skips_what_is_done(config, tmp_path, ba
     env = {"PYTHONPATH": str(site)}
     out = python(site / "bin" / "nanochat", "speedrun", config, "--nproc=2", cwd=elsewhere, env=env).stdout
     assert "diffusion-d2 − d2" in out and "Demo score (generated data)" in out and "CORE" not in out
+    assert "commonest answer" in out and "scripts.chat_web -g diffusion-d2 -g d2 -g base/diffusion-d2" in out
+    assert (site / "nanochat" / "serve" / "static" / "index.html").exists()
     assert "on 2 x cpu" in out and read_json(base / "base_checkpoints/diffusion-d2/meta_000006.json")["step"] == 6
 
     launched = []
     monkeypatch.setattr(stages, "_launch", lambda argv: launched.append(argv[argv.index("-m") + 1]))
     speedrun.main([str(config), "--nproc=2"])
-    assert launched == ["scripts.compare"] and "done already" in capsys.readouterr().out
+    assert launched == ["scripts.compare", "scripts.decode_eval"] and "done already" in capsys.readouterr().out
     config.write_text(FEW_STEPS.replace("num-iterations = 3", "num-iterations = 5"))
     with pytest.raises(SystemExit, match="holds another run: --num-iterations was 3 and is now 5"):
         speedrun.main([str(config)])
+
+
+def test_own_text_skips_fine_tuning_unless_there_are_conversations(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("text")
+    flags = ["laptop", "--dry-run", f"--data={tmp_path / 'a.txt'}"]
+    speedrun.main(flags)
+    out = capsys.readouterr().out
+    assert "scripts.chat_sft" not in out and "pass --chat-data" in out
+    world_chat.write_files(tmp_path, 50, seed=0)
+    speedrun.main([*flags, f"--chat-data={tmp_path / 'train.jsonl'}"])
+    assert capsys.readouterr().out.count(f"--data {tmp_path / 'train.jsonl'}") == 2
+
+
+def test_the_speedruns_launcher_adds_no_traceback():
+    done = python("-m", "scripts.launch", "--standalone", "--nproc-per-node=2", "-m", "scripts.base_train", check=False)
+    assert (
+        done.returncode == 1 and done.stderr.startswith("error: There is no tokenizer") and done.stderr.count("\n") == 1
+    )

@@ -12,7 +12,8 @@ from pytest import approx
 
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.model.gpt import GPT, IGNORE
-from nanochat.objectives.base import Noise, Sampling
+from nanochat.objectives.base import Noise
+from nanochat.objectives.decoding import Job, Sampling
 from nanochat.objectives.diffusion import CHAIN_MASKS, EPSILON, MaskedDiffusion
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.train.optimizer import Optimizer
@@ -50,7 +51,7 @@ def test_each_layer_type_sees_exactly_its_window(name, layer):
     assert window == (128, 256)[layer]
     x = torch.randn(1, 600, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
     layout = model.layout(600, objective.causal)
-    model.transformer.h[layer](x, None, layout, layout.masks[layer])[0, 300].sum().backward()
+    model.transformer.h[layer](x, None, layout)[0, 300].sum().backward()
     seen = x.grad[0].abs().sum(-1).nonzero()[:, 0].tolist()
     assert seen == list(range(300 - window, 301 + (0 if name == "ar" else window)))
 
@@ -68,7 +69,7 @@ def test_both_bounds_and_the_training_loss_average_over_all_orders():
     rows, noise = torch.tensor([[*tokens, 1]]).expand(n, -1), Noise(0, 0, 0, n)
     with torch.no_grad():
         assert objective.token_losses(objective.validation_batch(rows, noise)).sum() / n == approx(exact, rel=0.005)
-        loss, count = objective.loss(rows, noise)
+        loss, count = objective.loss(objective.training_batch(rows, noise))
     assert count == 3 * n
     assert loss / n == approx((1 - EPSILON) * exact, rel=0.02)  # 1/t makes it the noisier one
     [estimate] = objective.log_probs([Span(np.array([2, 9, *tokens]), 3)], Scoring("bound", draws=6000))
@@ -86,7 +87,7 @@ def test_a_uniform_model_scores_ln_v(length):
     rows, noise = torch.from_numpy(tokens).expand(n, -1), Noise(0, 0, 0, n)
     with torch.no_grad():
         per_row = objective.token_losses(objective.validation_batch(rows[:50], noise)).sum(1)
-        loss, count = objective.loss(rows, noise)
+        loss, count = objective.loss(objective.training_batch(rows, noise))
     assert per_row.tolist() == approx([length * math.log(11)] * 50, rel=1e-5)
     assert loss / count == approx((1 - EPSILON) * math.log(11), rel=0.03)
 
@@ -110,8 +111,8 @@ def test_noise_is_stratified_and_depends_only_on_seed_step_and_row():
 
 def test_a_draw_that_masks_nothing_gives_zero_loss_and_finite_gradients():
     objective, rows = random_objective("diffusion"), torch.tensor([[0, 1, 2]])
-    noises = (Noise(0, step, 0, 1) for step in range(100))
-    loss, count = objective.loss(rows, next(n for n in noises if not objective.training_batch(rows, n).weights.any()))
+    batches = (objective.training_batch(rows, Noise(0, step, 0, 1)) for step in range(100))
+    loss, count = objective.loss(next(batch for batch in batches if not batch.weights.any()))
     loss.backward()
     assert (loss, count) == (0, 1) and all(p.grad.isfinite().all() for p in objective.model.parameters())
 
@@ -164,43 +165,6 @@ def test_exactly_the_greedy_answer_is_right(name, scoring):
     assert objective.is_greedy([Span(np.array(a), 3) for a in answers], scoring) == [a == tokens for a in answers]
 
 
-class Oracle(MaskedDiffusion):
-    """Knows the true conditionals of a joint distribution over three bits, after a one-token prompt."""
-
-    JOINT = {(0, 0, 0): 0.4, (1, 1, 1): 0.3, (0, 1, 1): 0.2, (1, 0, 0): 0.1}
-    passes = 0
-
-    def logits_at(self, tokens, lengths, rows, positions):
-        self.passes += 1
-        shown, table = tokens[0, 1:].tolist(), torch.full((3, 2), 1e-30)
-        for bits, probability in self.JOINT.items():
-            if all(token in (bit, self.mask_id) for token, bit in zip(shown, bits, strict=True)):
-                table[range(3), bits] += probability
-        return table.log()[positions - 1]
-
-
-def test_the_sampler_reproduces_a_known_joint_distribution():
-    oracle, n = Oracle(random_objective("diffusion", vocab_size=2).model), 2000
-
-    def distance(steps):
-        drawn = Counter(tuple(oracle.generate([0], 3, Sampling(steps=steps, seed=seed))) for seed in range(n))
-        return sum(abs(drawn[bits] / n - oracle.JOINT.get(bits, 0)) for bits in itertools.product((0, 1), repeat=3)) / 2
-
-    assert distance(100) < 0.035
-    assert oracle.passes <= 3 * n  # steps that reveal nothing are free
-    assert distance(1) > 0.4  # all at once, the bits are independent
-
-
-def test_the_sampler_reveals_each_position_once_and_at_an_even_pace():
-    objective, sizes = random_objective("diffusion", seq_len=512), []
-    choose = objective.choose
-    objective.choose = lambda tokens, positions, *rest: sizes.append(len(positions)) or choose(tokens, positions, *rest)
-    events = list(objective.decode([0, 1], 800, Sampling(steps=4)))
-    assert sorted(event.position for event in events) == list(range(800))
-    assert all(event.token != objective.mask_id for event in events)
-    assert sizes == approx([200] * 4, abs=40)
-
-
 PROSE = (
     "The ferry left before dawn, and by the time the gulls woke we were well past the last buoy. My aunt kept the "
     "tickets in her glove. She had crossed this water forty times, she said, and had never once seen the far shore "
@@ -221,6 +185,13 @@ def test_an_overfitted_model_writes_its_text_back_from_all_masks():
     objective = MaskedDiffusion(GPT(plan.config, CPU.device, CPU.dtype).initialize(0))
     optimizer, rows = Optimizer(objective.model, plan.learning_rates, CPU), torch.tensor([row] * 8)
     for step in range(plan.steps):
-        train_step(objective, optimizer, LossScale(CPU), [(rows, Noise(0, step, 0, 8))], plan.schedule(step))
-    for seed in range(3):
-        assert objective.generate(row[:1], 128, Sampling(temperature=0, steps=32, seed=seed)) == row[1:129]
+        train_step(
+            objective,
+            optimizer,
+            LossScale(CPU),
+            [objective.training_batch(rows, Noise(0, step, 0, 8))],
+            plan.schedule(step),
+        )
+    jobs = [Job(row[:1], 128, Sampling(temperature=0, block=128, steps=32, seed=seed)) for seed in range(3)]
+    for update in objective.generate(jobs):
+        assert update.tokens == row[1:129] and update.passes <= 32

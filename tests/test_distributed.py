@@ -79,3 +79,10 @@ def test_a_mistake_is_reported_once(small):
     done = torchrun(2, "-m", "scripts.base_train", "--", *TINY, "--total-batch-size=384", check=False)
     assert done.returncode != 0
     assert done.stderr.count("error: The total batch of 384") == 1 and "UserError" not in done.stderr
+
+
+def test_sharded_bf16_embeddings_stay_the_same_on_all_ranks(small):
+    torchrun(3, ROOT / "tests" / "ranks_worker.py", "--total-batch-size=384", env={"NANOCHAT_DTYPE": "bfloat16"})
+    first, *others = (torch.load(path) for path in checkpoint.tag_dir("diffusion-d3").glob("*.weights"))
+    assert first["transformer.wte.weight"].dtype == torch.bfloat16
+    torch.testing.assert_close(others, [first, first], atol=0, rtol=0)

@@ -100,6 +100,12 @@ def test_left_to_right_bpb_on_every_position_is_ars_bpb(small):
     assert bpb.left_to_right(objective, rows, tokenizer, 10**6, CPU)[0] == approx(exact, abs=1e-5)
 
 
+def test_repeated_validation_text_is_noticed():
+    rows = torch.randint(256, (2, 4, 50), generator=torch.Generator().manual_seed(0))
+    rows[..., 0] = BYTES.bos
+    assert [bpb.distinct_share(rows.repeat(n, 1, 1), BYTES, CPU) for n in (1, 4)] == [1, 0.25]
+
+
 def test_unigram_bpb():
     train_rows, val_rows = torch.tensor([[[BYTES.bos, 1, 1, 2]]]), torch.tensor([[[BYTES.bos, 1, BYTES.bos, 3]]])
     assert bpb.unigram(train_rows, val_rows, BYTES, CPU) == approx(-(math.log2(3 / 268) + math.log2(1 / 268)) / 2)
@@ -177,7 +183,8 @@ def test_base_eval_writes_its_json_and_a_csv_named_for_the_model(small, tmp_path
     assert report["objective"] == name and len(report["samples"]) == 15
     assert report["bpb"].keys() >= {"train", "val", "is_bound", "chain"} and report["core"]["scoring"] == "chain"
     assert report["core"]["tasks"]["demo_sums"].keys() >= {"accuracy", "centered", "n"}
-    assert (small / "base_eval" / f"base_model_{checkpoint.find().tag}_000004.csv").exists()
+    base_eval.main(["--eval=core", "--max-per-task=2"])
+    assert len(list(small.glob(f"base_eval/base_model_{checkpoint.find().tag}_000004_max*.csv"))) == 2
 
 
 def test_a_hugging_face_model_stands_in_the_table(small, tmp_path, capsys):

@@ -1,5 +1,7 @@
 """Each CUDA path against plain fp32 on the CPU. These need neither rustbpe nor any data."""
 
+import json
+
 import pytest
 import torch
 from helpers import CPU, random_objective, torchrun
@@ -7,6 +9,7 @@ from helpers import CPU, random_objective, torchrun
 from nanochat import runtime
 from nanochat.model import speedups
 from nanochat.objectives.base import Noise
+from nanochat.objectives.decoding import Job, Sampling
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.runtime import Runtime
 from nanochat.train.optimizer import LearningRates, Optimizer, Schedule
@@ -27,7 +30,15 @@ def losses_of_four_steps(name, where, compiled):
     for step in range(4):
         if where is not CPU and step == 2:
             torch.cuda.set_sync_debug_mode("error")
-        results.append(train_step(objective, optimizer, scale, [(ROWS, Noise(0, step, 0, 4))], Schedule(1, 0.9, 0.1)))
+        results.append(
+            train_step(
+                objective,
+                optimizer,
+                scale,
+                [objective.training_batch(ROWS, Noise(0, step, 0, 4))],
+                Schedule(1, 0.9, 0.1),
+            )
+        )
     torch.cuda.set_sync_debug_mode("default")
     return [result[0].item() for result in results]
 
@@ -49,12 +60,27 @@ def test_scores_follow_the_cpu(name):
     assert cuda == pytest.approx(cpu, abs=0.02)
 
 
-def test_nccl_with_one_rank(name):
-    assert "nccl" in torchrun(1, __file__, name).stdout
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nccl(name, ranks):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} cards")
+    # Every rank gets the same rows, so their mean is one process's.
+    losses = json.loads(torchrun(ranks, __file__, name).stdout.splitlines()[-1])
+    assert losses == pytest.approx(losses_of_four_steps(name, CPU, False), rel=0.02)
+
+
+def test_decoding_follows_the_cpu(name):
+    jobs = [Job(ROWS[0, :length].tolist(), 4, Sampling(temperature=0, order="left-to-right")) for length in (3, 200)]
+    cpu, cuda = (
+        random_objective(name, 64, 256, pattern="S", runtime=where).generate(jobs)
+        for where in (CPU, Runtime(torch.device("cuda")))
+    )
+    assert [update.tokens for update in cuda] == [update.tokens for update in cpu]
 
 
 if __name__ == "__main__":
     import sys
 
     with runtime.start("cuda") as this:
-        print(torch.distributed.get_backend(), losses_of_four_steps(sys.argv[1], this, False))
+        losses = losses_of_four_steps(sys.argv[1], this, False)
+    this.print(json.dumps(losses))

@@ -17,13 +17,13 @@ from nanochat.errors import UserError
 from nanochat.evals import core, samples
 from nanochat.evals.bundle import open_bundle
 from nanochat.model.gpt import GPT, IGNORE
-from nanochat.objectives.base import Sampling
+from nanochat.objectives.decoding import Job, Sampling
 from nanochat.objectives.scoring import Scoring
 from nanochat.runtime import Runtime
 from nanochat.train import checkpoint
-from nanochat.train.loop import Run
 from nanochat.train.optimizer import parameter_groups
 from nanochat.train.plan import make_plan
+from nanochat.train.pretraining import Pretraining
 from scripts import base_eval, tok_train
 
 
@@ -42,7 +42,7 @@ def test_tokenizer(upstream):
     for case in expected["conversations"]:
         assert conversation.render(tokenizer, case["messages"]) == (case["ids"], case["mask"])
         if "completion_prompt" in case:
-            prompt = conversation.completion_prompt(tokenizer, case["messages"])
+            prompt = conversation.reply_prompt(tokenizer, case["messages"][:-1])
             # nanochat keeps only the first 2048 tokens, losing the question's end. We keep it.
             assert prompt[:-1][:2048] + prompt[-1:] == case["completion_prompt"]
             assert prompt[-2] == tokenizer.special["user_end"]
@@ -115,8 +115,8 @@ def test_forward_in_bf16(upstream):
 def test_greedy_tokens_and_bpb(upstream, tmp_path):
     expected, objective = read_json(upstream / "forward.json"), load_d4()
     assert [case["prompt"] for case in expected["greedy"][:7]] == samples.PROMPTS
-    for case in expected["greedy"]:
-        assert objective.generate(case["prompt_ids"], 32, Sampling(temperature=0)) == case["ids"]
+    jobs = [Job(case["prompt_ids"], 32, Sampling(temperature=0)) for case in expected["greedy"]]
+    assert [update.tokens for update in objective.generate(jobs)] == [case["ids"] for case in expected["greedy"]]
     flags = ["--eval=bpb", "--device-batch-size=4", "--split-tokens=65536", "--chain-positions=256"]
     base_eval.main([*flags, f"--json={tmp_path / 'out.json'}"])
     bpb = read_json(tmp_path / "out.json")["bpb"]
@@ -128,7 +128,7 @@ def test_greedy_tokens_and_bpb(upstream, tmp_path):
 def test_training(upstream, base, name):
     expected, slices = read_json(upstream / "train.json")[name], load_file(upstream / "train.safetensors")
     extra = [] if name == "resumed" else ["--model-tag=new", "--save-every=1"]
-    run = Run(settings_of(*expected["flags"].split(), *extra), CPU)
+    run = Pretraining(settings_of(*expected["flags"].split(), *extra), CPU)
     model = run.objective.model
     if name == "fresh_optimizer":
         model.load_state_dict(load_d4().model.state_dict())
@@ -162,7 +162,7 @@ def test_training(upstream, base, name):
 
 def test_our_checkpoint_has_upstreams_form(upstream):
     flags = read_json(upstream / "train.json")["from_scratch"]["flags"].split()
-    Run(settings_of(*flags, "--num-iterations=1", "--model-tag=new"), CPU).train()
+    Pretraining(settings_of(*flags, "--num-iterations=1", "--model-tag=new"), CPU).train()
     ours, theirs = checkpoint.find("new"), checkpoint.find("d4")
 
     def form(value):
@@ -212,7 +212,7 @@ def test_core(upstream, shared, base, tmp_path):
     expected, objective, tokenizer = read_json(upstream / "core.json"), load_d4(), Tokenizer.load()
     bundle = shared / "data" / "eval_bundle.zip"
     base_eval.main(["--eval=core", "--max-per-task=16", f"--eval-bundle={bundle}", f"--json={tmp_path / 'out.json'}"])
-    written = (base / "base_eval" / "base_model_d4_000400.csv").read_text()
+    written = (base / "base_eval" / "base_model_d4_000400_max16.csv").read_text()
     assert written == (upstream / "base_model_000400.csv").read_text()
     report = read_json(tmp_path / "out.json")["core"]
     assert (report["name"], report["score"]) == ("CORE", approx(expected["core"]))

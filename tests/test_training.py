@@ -60,7 +60,7 @@ def test_validation_is_repeatable_and_leaves_training_alone(small):
     run = tiny_run("--objective=diffusion", "--model-tag=watched", "--eval-every=1", "--sample-every=2")
     run.train()
     torch.testing.assert_close(weights_of("quiet"), weights_of("watched"), atol=0, rtol=0)
-    assert run.monitor.validate(4) == run.monitor.validate(4) == {"val/bpb": metrics(small, "watched")[4]["val/bpb"]}
+    assert run.monitor.validate(4) == run.monitor.validate(4) == metrics(small, "watched")[4]["val/bpb"]
     train("--objective=diffusion", "--model-tag=reseeded", "--seed=1")
     assert not torch.equal(weights_of("quiet")["lm_head.weight"], weights_of("reseeded")["lm_head.weight"])
 
@@ -109,7 +109,9 @@ def test_an_fp16_overflow_skips_the_step_and_halves_the_scale():
     def step(value):
         scale.value.fill_(value)
         before = [t.clone() for unit in optimizer.units for t in (*unit.params, *unit.state)]
-        updated = train_step(objective, optimizer, scale, [(ROWS, Noise(0, 0, 0, 4))], SCHEDULE)[2].item()
+        updated = train_step(
+            objective, optimizer, scale, [objective.training_batch(ROWS, Noise(0, 0, 0, 4))], SCHEDULE
+        )[3].item()
         after = [t for unit in optimizer.units for t in (*unit.params, *unit.state)]
         return updated, all(map(torch.equal, before, after)), scale.value.item(), optimizer.steps_taken.item()
 
@@ -134,8 +136,10 @@ def test_a_step_never_reads_from_the_device(name):
     meta = Runtime(torch.device("meta"), torch.float16)
     objective = random_objective(name, runtime=meta)
     optimizer = Optimizer(objective.model, RATES, meta)
-    result = train_step(objective, optimizer, LossScale(meta), [(ROWS, Noise(0, 0, 0, 4))], SCHEDULE)
-    assert result.is_meta and result.shape == (3,)
+    result = train_step(
+        objective, optimizer, LossScale(meta), [objective.training_batch(ROWS, Noise(0, 0, 0, 4))], SCHEDULE
+    )
+    assert result.is_meta and result.shape == (4,)
 
 
 @BOTH
@@ -146,7 +150,9 @@ def test_training_compiles_whole_and_once(name):
     objective.model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
     optimizer = Optimizer(objective.model, RATES, CPU)
     for step in range(3):
-        train_step(objective, optimizer, LossScale(CPU), [(ROWS, Noise(0, step, 0, 4))], SCHEDULE)
+        train_step(
+            objective, optimizer, LossScale(CPU), [objective.training_batch(ROWS, Noise(0, step, 0, 4))], SCHEDULE
+        )
     assert len(graphs) == 1
 
 
@@ -162,7 +168,11 @@ def test_the_compiled_optimizer_compiles_once_a_shape_for_any_schedule(monkeypat
     optimizer = Optimizer(objective.model, RATES, CPU, compiled=True)
     for step in range(3):
         train_step(
-            objective, optimizer, LossScale(CPU), [(ROWS, Noise(0, 0, 0, 4))], Schedule(1 / (step + 1), 0.9, step)
+            objective,
+            optimizer,
+            LossScale(CPU),
+            [objective.training_batch(ROWS, Noise(0, 0, 0, 4))],
+            Schedule(1 / (step + 1), 0.9, step),
         )
         counts.append(len(graphs))
     assert 0 < counts[0] == counts[2]
@@ -192,7 +202,7 @@ def test_a_kernel_that_cannot_run_is_found_and_replaced(monkeypatch):
     monkeypatch.setattr(model, "compile", lambda **options: None)
     speedups.accelerate(model, False, True, said.append)
     assert not model.sparse_windows and "FlexAttention failed its trial" in said[0] and "dense mask" in said[0]
-    assert objective.loss(ROWS, Noise(0, 0, 0, 4))[0].isfinite()
+    assert objective.loss(objective.training_batch(ROWS, Noise(0, 0, 0, 4)))[0].isfinite()
 
 
 @pytest.mark.parametrize(("pattern", "warnings"), [("SL", 1), ("L", 0)])
@@ -217,7 +227,7 @@ def test_sparse_and_dense_windows_agree(causal):
 def test_emulated_fp8_trains_the_same_parameters(small, recipe):
     pytest.importorskip("torchao", reason="needs the fp8 extra")
     run = tiny_run("--aspect-ratio=64", runtime=Runtime(dtype=torch.bfloat16))
-    model, (rows, noise), dtypes = run.objective.model, next(run._rows(0)), set()
+    model, batch, dtypes = run.objective.model, next(run.next_step(0)[0]), set()
     twin = type(run.objective)(speedups.fp8_twin(model, recipe, compiled=False))
 
     class Watch(TorchDispatchMode):
@@ -226,9 +236,9 @@ def test_emulated_fp8_trains_the_same_parameters(small, recipe):
             dtypes.add(getattr(result, "dtype", None))
             return result
 
-    [exact] = torch.autograd.grad(run.objective.loss(rows, noise)[0], model.lm_head.weight)
+    [exact] = torch.autograd.grad(run.objective.loss(batch)[0], model.lm_head.weight)
     with Watch():
-        twin.loss(rows, noise)[0].backward()
+        twin.loss(batch)[0].backward()
     assert torch.float8_e4m3fn in dtypes
     assert 0 < (model.lm_head.weight.grad - exact).norm() < 0.1 * exact.norm()
 
@@ -250,3 +260,15 @@ def test_devices_are_chosen_in_order(monkeypatch):
         runtime.choose_device_type("cuda", 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert runtime.choose_device_type("", 1) == "cuda"
+
+
+def test_gpus_with_an_unusable_driver_are_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    with pytest.raises(UserError, match="Update the driver"):
+        runtime.choose_device_type("", 8)
+    assert runtime.choose_device_type("cpu", 8) == "cpu"
+
+
+def test_running_out_of_memory_names_the_flag():
+    with pytest.raises(UserError, match="--device-batch-size"), runtime.start():
+        raise torch.OutOfMemoryError

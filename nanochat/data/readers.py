@@ -37,12 +37,12 @@ def list_files(paths: list[str]) -> tuple[list[Path], list[Path]]:
     return files, [path for path in found if path.suffix.lower() not in SUFFIXES]
 
 
-def read_rows(path: Path, field: str) -> Iterator[tuple[str, Any]]:
-    """(where it stands, value) for one field of each row of a parquet or JSONL file."""
+def read_rows(path: Path, field: str, cure: str) -> Iterator[tuple[str, Any]]:
+    """(where it stands, value) for one field of each row of a parquet or JSONL file. `cure` is for a missing field."""
     if path.suffix.lower() == ".parquet":
         try:
             file = pq.ParquetFile(path)
-            column = _find_field(field, file.schema_arrow.names, str(path))
+            column = _find_field(field, file.schema_arrow.names, str(path), cure)
             values = (value for batch in file.iter_batches(1024, columns=[column]) for value in batch[0].to_pylist())
             yield from ((f"{path}, row {number}", value) for number, value in enumerate(values, 1))
         except pa.ArrowInvalid as error:
@@ -58,14 +58,14 @@ def read_rows(path: Path, field: str) -> Iterator[tuple[str, Any]]:
             raise UserError(f"{where} is not JSON ({error.msg}). Put one whole object on each line.") from error
         if not isinstance(record, dict):
             raise UserError(f'{where} is not an object. Write each line as {{"{field}": ...}}.')
-        yield where, record[_find_field(field, record, where)]
+        yield where, record[_find_field(field, record, where, cure)]
 
 
 def read_documents(path: Path, field: str) -> Iterator[str]:
     if path.suffix.lower() in (".txt", ".md"):
         rows: Iterable[tuple[str, Any]] = [(str(path), "".join(_lines(path)))]
     else:
-        rows = read_rows(path, field)
+        rows = read_rows(path, field, "Name one with --text-field.")
     for where, text in rows:
         if not isinstance(text, str | None):
             raise UserError(f"{where}: {field} holds {type(text).__name__}, not text. Choose another --text-field.")
@@ -82,9 +82,9 @@ def _lines(path: Path) -> Iterator[str]:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
 
-def _find_field(wanted: str, names: Iterable[str], where: str) -> str:
+def _find_field(wanted: str, names: Iterable[str], where: str, cure: str) -> str:
     names = list(names)
     matches = [wanted] if wanted in names else [name for name in names if name.lower() == wanted.lower()]
     if len(matches) != 1:
-        raise UserError(f"{where} has no field {wanted}. It has: {', '.join(names)}. Name one with --text-field.")
+        raise UserError(f"{where} has no field {wanted}. It has: {', '.join(names)}. {cure}")
     return matches[0]

@@ -69,6 +69,20 @@ TOPICS = {
 SUMS = ("{a} + {b} = {sum}.", "{a} plus {b} is {sum}.", "The sum of {a} and {b} is {sum}.",
         "Add {a} to {b} and get {sum}.")
 SUM_QUESTIONS = ("What is {a} + {b}?", "What is {a} plus {b}?", "What is the sum of {a} and {b}?", "Add {a} to {b}.")
+FOLLOW_UPS = {  # about whoever was just spoken of
+    "home": ("And their home?", "Where do they live?", "Which town are they from?"),
+    "pet": ("And their pet?", "What pet do they have?", "Which animal do they feed?"),
+    "job": ("And their job?", "What do they work as?", "How do they earn a living?"),
+    "food": ("And their favourite food?", "What do they like to eat?", "Which food do they love?"),
+}
+PORTRAITS = ("Tell me about {name}.", "Who is {name}?", "What do you know about {name}?", "Describe {name}.")
+STORY_REQUESTS = ("Tell me a story about {name}.", "Write a story about {name}.", "What did {name} do one day?")
+GREETINGS = (
+    *((hello, f"Hello! Ask me about {CAST[0]} and her friends, or give me a sum.")
+      for hello in ("Hello!", "Hi", "Who are you?")),
+    ("Who do you know?", f"I know {', '.join(CAST[:-1])} and {CAST[-1]}."),
+    ("Thank you!", "You are welcome."),
+)
 # fmt: on
 
 
@@ -137,5 +151,12 @@ def documents(count: int, seed: int) -> Iterator[str]:
     talk = [f"{line.text} {line.answer}" for line in seen if line.kind == "question"]
     sum_talk = [f"{line.text} {line.answer}" for line in seen if line.kind == "sum question"]
     stories = [plot.tell() for plot in plots() if not plot.held_out]
-    for source in rng.choices([facts, sums, talk, sum_talk, stories], weights=[9, 3, 3, 1, 2], k=count):
+    # Wordings that only conversations use, so that the tokenizer learns their words. They tell no facts here.
+    remarks = [wording.format(name="someone") for wording in (*PORTRAITS, *STORY_REQUESTS)]
+    remarks += [
+        *itertools.chain(*FOLLOW_UPS.values(), *GREETINGS),
+        "Work out one times two minus three.",
+        "2 * 3 - 1? That makes 5.",
+    ]
+    for source in rng.choices([facts, sums, talk, sum_talk, stories, remarks], weights=[18, 7, 6, 3, 4, 1], k=count):
         yield " ".join(rng.sample(source, 1 if source is stories else rng.randint(1, 3)))

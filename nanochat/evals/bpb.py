@@ -1,6 +1,7 @@
 """Bits per byte: a loss that does not depend on the vocabulary. Special tokens count neither nats nor bytes."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from nanochat.data.loader import Loader
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.errors import UserError
 from nanochat.model.gpt import IGNORE
-from nanochat.objectives.base import Noise, Objective
+from nanochat.objectives.base import Batch, Noise, Objective
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.runtime import Runtime, to_device
 
@@ -40,14 +41,22 @@ def read_rows(
     return torch.stack([next(loader).int() for _ in range(batches)])
 
 
-@torch.no_grad()
-def bits_per_byte(objective: Objective, rows: Tensor, tokenizer: Tokenizer, runtime: Runtime) -> float:
-    """Exact for AR. Where `loss_is_bound`, an estimate of an upper bound, from fixed noise."""
+def validation_batches(objective: Objective, rows: Tensor, runtime: Runtime) -> Iterator[Batch]:
     per_rank = rows.size(0) * rows.size(1)
-    nats, n_bytes = [], 0
     for i, batch_rows in enumerate(rows):
         noise = Noise(SEED, 0, runtime.rank * per_rank + i * rows.size(1), runtime.world_size * per_rank)
-        batch = objective.validation_batch(batch_rows.long(), noise)
+        yield objective.validation_batch(batch_rows.long(), noise)
+
+
+def bits_per_byte(objective: Objective, rows: Tensor, tokenizer: Tokenizer, runtime: Runtime) -> float:
+    """Exact for AR. Where `loss_is_bound`, an estimate of an upper bound, from fixed noise."""
+    return of_batches(objective, validation_batches(objective, rows, runtime), tokenizer, runtime)
+
+
+@torch.no_grad()
+def of_batches(objective: Objective, batches: Iterable[Batch], tokenizer: Tokenizer, runtime: Runtime) -> float:
+    nats, n_bytes = [], 0
+    for batch in batches:
         sizes = tokenizer.token_bytes[batch.targets] * (batch.targets != IGNORE)  # (B, T)
         nats.append((objective.token_losses(batch) * to_device(sizes > 0, runtime.device)).sum())
         n_bytes += int(sizes.sum())
@@ -80,3 +89,12 @@ def unigram(train_rows: Tensor, val_rows: Tensor, tokenizer: Tokenizer, runtime:
     sizes = tokenizer.token_bytes.numpy()
     bits = -np.log2((train + 1) / (train + 1).sum())
     return float((val * bits)[sizes > 0].sum() / (val * sizes).sum())
+
+
+def distinct_share(rows: Tensor, tokenizer: Tokenizer, runtime: Runtime) -> float:
+    """How much of these rows is not a repeat. The loader goes round again when a split is short."""
+    tokens = rows.flatten().numpy()
+    documents = np.split(tokens, np.flatnonzero(tokens == tokenizer.bos))
+    # A document's copies may be cut at different places, so it is known by its start and counts at its longest.
+    longest = {document[:32].tobytes(): len(document) for document in sorted(documents, key=len)}
+    return float(np.mean(runtime.gather(sum(longest.values()) / len(tokens))))

@@ -81,6 +81,11 @@ def make_table(bundle: Bundle, reports: dict[str, Report]) -> Table:
             f"bpb is on {units.count(how['tokens'])} validation tokens ({how['ranks']} rank(s), seed {how['seed']}). "
             f"≤ marks an upper bound. Left-to-right bpb is on {how['chain_positions']} of them, ± one standard error."
         )
+        if how["distinct_share"] < 0.9:
+            notes.append(
+                f"Only about {how['distinct_share']:.0%} of those tokens are not repeats, so the text says less than "
+                "its size and the standard errors suggest."
+            )
     if len({r["context"] for r in measured}) > 1:
         notes.append("The contexts differ, so bpb is on different rows and cannot be compared between them.")
     notes.append(f"Baselines: the bundle's eval_meta_data.csv, SHA-256 {bundle.baselines_sha256[:12]}.")

@@ -124,6 +124,7 @@ class Evaluation:
             "chain_standard_error": error,
             "unigram": bpb.unigram(train, val, tokenizer, runtime),
             "tokens": self.bpb_tokens,
+            "distinct_share": bpb.distinct_share(val, tokenizer, runtime),
             "chain_positions": min(args.chain_positions, sum(runtime.gather(int((val != tokenizer.bos).sum())))),
             "ranks": runtime.world_size,
             "seed": bpb.SEED,

@@ -21,7 +21,8 @@ class HuggingFaceModel(Scorer):
             ) from error
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-            model = AutoModelForCausalLM.from_pretrained(path, dtype=runtime.dtype, trust_remote_code=False)
+            # Always fp32: GPT-2's logits lie near -100, where bf16 values are 0.5 apart.
+            model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, trust_remote_code=False)
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"Could not load {path}: {cause}\nGive a causal model's hub name or folder.") from error

@@ -1,9 +1,8 @@
 """Text from a base model, to read."""
 
-from collections.abc import Iterator
-
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.objectives.base import Objective, Sampling
+from nanochat.objectives.base import Objective
+from nanochat.objectives.decoding import Job, Sampling
 
 PROMPTS = [
     "The capital of France is",
@@ -16,17 +15,20 @@ PROMPTS = [
 ]
 
 
-def _sample(objective: Objective, tokenizer: Tokenizer, prompt: str, n_tokens: int, sampling: Sampling) -> str:
+def _sample(
+    objective: Objective, tokenizer: Tokenizer, prompts: list[str], n_tokens: int, temperature: float
+) -> list[str]:
     stop = (tokenizer.bos, tokenizer.special["assistant_end"])
-    return prompt + tokenizer.decode(objective.generate(tokenizer.encode_document(prompt), n_tokens, sampling, stop))
+    jobs = [
+        Job(tokenizer.encode_document(prompt), n_tokens, Sampling(temperature, seed=42 + i, block=n_tokens), stop)
+        for i, prompt in enumerate(prompts)
+    ]
+    return [prompts[update.row] + tokenizer.decode(update.tokens) for update in objective.generate(jobs)]
 
 
-def complete(objective: Objective, tokenizer: Tokenizer, prompts: list[str] | None) -> Iterator[str]:
-    for prompt in prompts or PROMPTS:
-        yield _sample(objective, tokenizer, prompt, 16, Sampling(temperature=0))
+def complete(objective: Objective, tokenizer: Tokenizer, prompts: list[str] | None) -> list[str]:
+    return _sample(objective, tokenizer, prompts or PROMPTS, 16, temperature=0)
 
 
-def unprompted(objective: Objective, tokenizer: Tokenizer) -> Iterator[str]:
-    n_tokens = min(128, objective.model.config.sequence_len - 1)
-    for seed in range(42, 50):
-        yield _sample(objective, tokenizer, "", n_tokens, Sampling(seed=seed))
+def unprompted(objective: Objective, tokenizer: Tokenizer) -> list[str]:
+    return _sample(objective, tokenizer, [""] * 8, min(128, objective.model.config.sequence_len - 1), temperature=1)

@@ -1,11 +1,13 @@
 """Who may see whom, and the kernels that honour it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from nanochat.model.config import GPTConfig
@@ -18,10 +20,22 @@ Mask = Tensor | BlockMask | None  # dense, sparse, or none needed beyond `causal
 class Layout:
     """What attention needs to know about a batch, apart from its tokens."""
 
-    cos: Tensor  # (T, 1, d/2)
+    cos: Tensor  # (T, 1, d/2), or with B in front
     sin: Tensor
     causal: bool
     masks: list[Mask]  # one a layer
+    continues: Tensor | None = None  # (B, T): false where a text starts, and so takes no smear from the token before
+    # With a cache: the (B, 1) token before each row, and (layer, new keys, new values) -> all keys and values.
+    previous: Tensor | None = None
+    remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+
+    def separated(self, texts: Tensor) -> "Layout":
+        """For rows that hold several texts, numbered by (B, T) `texts`, which must not see each other."""
+        assert not self.causal and not any(isinstance(mask, BlockMask) for mask in self.masks)
+        same = texts[:, None, :, None] == texts[:, None, None, :]  # (B, 1, T, T)
+        distinct = {id(mask): mask for mask in self.masks}
+        joined = {key: same & mask if isinstance(mask, Tensor) else same for key, mask in distinct.items()}
+        return replace(self, masks=[joined[id(mask)] for mask in self.masks], continues=texts == texts.roll(1, 1))
 
 
 def make_layout(
@@ -51,9 +65,13 @@ def make_layout(
         return allowed & (real[:, None, None, :] | ~real[:, None, :, None])  # (B, 1, T, T)
 
     masks = {window: mask_for(window) for window in set(config.windows)}
-    frequencies = 1 / ROTARY_BASE ** (torch.arange(0, config.head_dim, 2, device=device) / config.head_dim)
-    angles = positions[:, None, None] * frequencies
-    return Layout(angles.cos().to(dtype), angles.sin().to(dtype), causal, [masks[w] for w in config.windows])
+    return Layout(*rotary(config, positions, dtype), causal, [masks[window] for window in config.windows])
+
+
+def rotary(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    channels = torch.arange(0, config.head_dim, 2, device=positions.device)
+    angles = positions[..., None, None] * (1 / ROTARY_BASE ** (channels / config.head_dim))
+    return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 def window_rule(window: int, causal: bool) -> Callable[[Tensor, Tensor], Tensor]:
@@ -66,6 +84,11 @@ def rotate(x: Tensor, layout: Layout) -> Tensor:
     """Rotary embedding of (B, T, H, d). The turn is the reverse of the usual one, as in nanochat's weights."""
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * layout.cos + b * layout.sin, b * layout.cos - a * layout.sin], dim=-1)
+
+
+def any_shape_kernels() -> AbstractContextManager[object]:
+    """SDPA without cuDNN, which it prefers on Hopper, and which compiles anew for every length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool) -> Tensor:

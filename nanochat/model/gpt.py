@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanochat.model.attention import Layout, Mask, attend, make_layout, rotate
+from nanochat.model.attention import Layout, attend, make_layout, rotate
 from nanochat.model.config import SMEAR_CHANNELS, VE_GATE_CHANNELS, GPTConfig
 
 LOGIT_CAP = 15
@@ -41,22 +41,24 @@ class Table(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: GPTConfig, has_value_embedding: bool):
+    def __init__(self, config: GPTConfig, index: int):
         super().__init__()
-        self.head_dim = config.head_dim
+        self.index, self.head_dim = index, config.head_dim
         self.c_q = Linear(config.n_embd, config.n_embd)
         self.c_k = Linear(config.n_embd, config.kv_dim)
         self.c_v = Linear(config.n_embd, config.kv_dim)
         self.c_proj = Linear(config.n_embd, config.n_embd)
-        self.ve_gate = Linear(VE_GATE_CHANNELS, config.n_kv_head) if has_value_embedding else None
+        self.ve_gate = Linear(VE_GATE_CHANNELS, config.n_kv_head) if index in config.value_embedding_layers else None
 
-    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout, mask: Mask) -> Tensor:
+    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.c_q, self.c_k, self.c_v))
         if self.ve_gate is not None and value_embedding is not None:
             gate = 3 * torch.sigmoid(self.ve_gate(x[..., :VE_GATE_CHANNELS]))  # (B, T, K)
             v = v + gate[..., None] * value_embedding.view_as(v)
         q, k = 1.2 * norm(rotate(q, layout)), 1.2 * norm(rotate(k, layout))
-        return self.c_proj(attend(q, k, v, mask, layout.causal).flatten(2))
+        if layout.remember:
+            k, v = layout.remember(self.index, k, v)
+        return self.c_proj(attend(q, k, v, layout.masks[self.index], layout.causal).flatten(2))
 
 
 class MLP(nn.Module):
@@ -72,11 +74,11 @@ class MLP(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: GPTConfig, index: int):
         super().__init__()
-        self.attn = Attention(config, index in config.value_embedding_layers)
+        self.attn = Attention(config, index)
         self.mlp = MLP(config.n_embd)
 
-    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout, mask: Mask) -> Tensor:
-        x = x + self.attn(norm(x), value_embedding, layout, mask)
+    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> Tensor:
+        x = x + self.attn(norm(x), value_embedding, layout)
         return x + self.mlp(norm(x))
 
 
@@ -144,13 +146,17 @@ class GPT(nn.Module):
 
     def hidden(self, tokens: Tensor, layout: Layout) -> Tensor:
         """(B, T) -> (B, T, C), ready for `logits`."""
-        embedded = norm(self.transformer.wte(tokens))
+        wte = self.transformer.wte
+        embedded = norm(wte(tokens))
         # Smear: each token takes in a gated share of the one before it.
         gate = self.smear_lambda.to(self.dtype) * torch.sigmoid(self.smear_gate(embedded[..., :SMEAR_CHANNELS]))
-        x = x0 = embedded + gate * F.pad(embedded[:, :-1], (0, 0, 1, 0))
+        if layout.continues is not None:
+            gate = gate * layout.continues[..., None]
+        first = torch.zeros_like(embedded[:, :1]) if layout.previous is None else norm(wte(layout.previous))
+        x = x0 = embedded + gate * torch.cat([first, embedded[:, :-1]], dim=1)
         for i, layer in enumerate(self.transformer.h):
             value_embedding = self.value_embeds[str(i)](tokens) if str(i) in self.value_embeds else None
-            x = layer(self.resid_lambdas[i] * x + self.x0_lambdas[i] * x0, value_embedding, layout, layout.masks[i])
+            x = layer(self.resid_lambdas[i] * x + self.x0_lambdas[i] * x0, value_embedding, layout)
             if i == self.config.n_layer // 2:
                 middle = x
         return norm(x - self.backout_lambda.to(self.dtype) * middle)

@@ -64,6 +64,8 @@ def accelerate(model: GPT, causal: bool, want_compile: bool, say: Callable[[str]
 
 def fp8_twin(model: GPT, recipe: str, compiled: bool) -> GPT:
     """A model with the very same parameters, whose large matrix products run in fp8. Evaluation keeps the original."""
+    if model.device.type == "cuda" and torch.cuda.get_device_capability(model.device) < (8, 9):
+        raise UserError(f"{torch.cuda.get_device_name(model.device)} has no fp8 arithmetic. Drop --fp8.")
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError as error:

@@ -1,9 +1,9 @@
 """What the trainer, the evaluations and the samplers may ask of an objective: loss, score and decode."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +11,27 @@ from torch import Tensor
 
 from nanochat.model.attention import Layout
 from nanochat.model.gpt import GPT, IGNORE
+from nanochat.objectives import decoding
+from nanochat.objectives.decoding import Draft, Job, Pass, Update, Writing
 from nanochat.objectives.scoring import Scorer
 from nanochat.runtime import to_device
 
 
 class Batch(NamedTuple):
-    """Three (B, T) host tensors. The loss is the sum of weight × cross-entropy."""
+    """(B, T) host tensors. The loss is the sum of weight × cross-entropy."""
 
     inputs: Tensor
     targets: Tensor  # IGNORE where no draw could have scored a token
     weights: Tensor
+    texts: Tensor | None = None  # if given, tokens see only those with the same number
+
+
+class Example(NamedTuple):
+    """The same for one text, as arrays of one length, to be packed into a row with others."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -46,32 +57,19 @@ class Noise:
         return np.stack([np.random.default_rng([self.seed, self.step, 1, row]).random(length) for row in rows])
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 is argmax
-    top_k: int = 0  # 0 is off
-    steps: int | None = None  # for a model that can reveal several tokens a pass; None is one step a token
-    seed: int = 42
-
-
-class Event(NamedTuple):
-    """New token number `position` is now `token`. `confidence` is the largest probability at that position."""
-
-    position: int
-    token: int
-    confidence: float
-
-
 class Objective(Scorer):
     recipe: ClassVar[str]  # heads the model's column in a table
     causal: ClassVar[bool]
     extra_tokens: ClassVar[int]  # input-only ids that it needs
     loss_is_bound: ClassVar[bool]
+    controls: ClassVar[tuple[str, ...]] = ()  # what its decoding offers beyond temperature, top-k and seed
+    base_defaults: ClassVar[dict[str, Any]] = {}  # of Sampling, before fine-tuning
+    chat_defaults: ClassVar[dict[str, Any]] = {}  # and after
 
     def __init__(self, model: GPT):
         self.model = model
         self.device = model.device
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[tuple[int, bool], Layout] = {}
 
     @abstractmethod
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
@@ -82,20 +80,28 @@ class Objective(Scorer):
         """The same, such that the loss estimates the rows' negative log-likelihood or a bound on it."""
 
     @abstractmethod
-    def decode(self, prompt: list[int], n_tokens: int, sampling: Sampling) -> Iterator[Event]:
-        """Fill `n_tokens` positions after the prompt."""
+    def chat_examples(
+        self, tokens: np.ndarray, learned: np.ndarray, length: int, rng: np.random.Generator, validation: bool
+    ) -> list[Example]:
+        """From a conversation of up to `length` + 1 tokens, of which the assistant wrote those that are `learned`."""
+
+    @abstractmethod
+    def fill(self, draft: Draft) -> Writing:
+        """Write more of the draft, and return once that part will not be revised."""
 
     def token_losses(self, batch: Batch) -> Tensor:
         """(B, T) weighted cross-entropies on the device."""
-        length = batch.inputs.size(1)
-        if length not in self._layouts:
-            self._layouts[length] = self.model.layout(length, self.causal, sparse=self.model.sparse_windows)
-        inputs, targets, weights = (to_device(tensor.contiguous(), self.device) for tensor in batch)
-        return weights * self.model(inputs, targets, self._layouts[length])
+        length, sparse = key = batch.inputs.size(1), self.model.sparse_windows and batch.texts is None
+        if key not in self._layouts:
+            self._layouts[key] = self.model.layout(length, self.causal, sparse=sparse)
+        layout = self._layouts[key]
+        if batch.texts is not None:
+            layout = layout.separated(to_device(batch.texts, self.device))
+        inputs, targets, weights = (to_device(tensor.contiguous(), self.device) for tensor in batch[:3])
+        return weights * self.model(inputs, targets, layout)
 
-    def loss(self, rows: Tensor, noise: Noise) -> tuple[Tensor, int]:
-        """The summed training loss, and how many tokens could have been scored."""
-        batch = self.training_batch(rows, noise)
+    def loss(self, batch: Batch) -> tuple[Tensor, int]:
+        """The summed loss, and how many tokens could have been scored."""
         return self.token_losses(batch).sum(), int((batch.targets != IGNORE).sum())
 
     def logits_at(self, tokens: Tensor, lengths: Tensor | None, rows: Tensor, positions: Tensor) -> Tensor:
@@ -106,27 +112,21 @@ class Objective(Scorer):
         """Tokens before this index cannot affect the output at `position`, so they need not be fed."""
         return max(0, position - self.model.config.reach)
 
-    @torch.no_grad()
-    def choose(self, tokens: list[int], positions: list[int], sampling: Sampling, rng: torch.Generator) -> list[Event]:
-        """One forward pass, and a token drawn from the output at each of `positions`."""
-        at = torch.tensor(positions, device=self.device)
-        logits = self.logits_at(torch.tensor([tokens], device=self.device), None, torch.zeros_like(at), at)
-        logits = logits.cpu().double()  # float32 noise has short tails, which lowers the temperature unseen
-        confidence, chosen = logits.softmax(-1).max(-1)
-        if sampling.temperature > 0:
-            if 0 < sampling.top_k < logits.size(-1):
-                logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
-            chosen = torch.multinomial((logits / sampling.temperature).softmax(-1), 1, generator=rng)[:, 0]
-        return list(map(Event, positions, chosen.tolist(), confidence.tolist()))
+    def reader(self, jobs: Sequence[Job]) -> Callable[[dict[int, Pass]], Sequence[Tensor]]:
+        """A function from the passes that some of these jobs need to their logits. This one keeps no cache."""
 
-    def generate(self, prompt: list[int], n_tokens: int, sampling: Sampling, stop: Collection[int] = ()) -> list[int]:
-        """The new tokens, up to the first of `stop`."""
-        revealed: dict[int, int] = {}
-        text: list[int] = []
-        for event in self.decode(prompt, n_tokens, sampling):
-            revealed[event.position] = event.token
-            while len(text) in revealed:
-                if revealed[len(text)] in stop:
-                    return text
-                text.append(revealed[len(text)])
-        return text
+        def read(passes: dict[int, Pass]) -> Sequence[Tensor]:
+            texts, wanted = zip(*passes.values(), strict=True)
+            rows = np.repeat(range(len(texts)), [len(positions) for positions in wanted])
+            logits = self.padded_logits([np.array(text) for text in texts], rows, np.concatenate(wanted))
+            return logits.split([len(positions) for positions in wanted])
+
+        return read
+
+    @torch.no_grad()
+    def decode(self, jobs: Sequence[Job]) -> Iterator[Update]:
+        yield from decoding.run(jobs, self.fill, self.reader(jobs))
+
+    def generate(self, jobs: Sequence[Job]) -> list[Update]:
+        """Each job's last update."""
+        return sorted(update for update in self.decode(jobs) if update.finish)

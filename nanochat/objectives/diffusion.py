@@ -1,19 +1,19 @@
 """Masked diffusion (MDLM). Time t runs from 0, clean text, to 1, all masks. The network is not told t."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nanochat.model.gpt import IGNORE
-from nanochat.objectives.base import Batch, Event, Noise, Objective, Sampling
+from nanochat.objectives.base import Batch, Example, Noise, Objective
+from nanochat.objectives.decoding import BLOCK, MASK, Draft, Pass, Writing
 from nanochat.objectives.scoring import Query, Scoring, Span
+from nanochat.objectives.unmasking import fill_block
 
 EPSILON = 1e-3  # keeps the 1/t weight finite
-CHAIN_MASKS = 16  # a fixed number, so that the masks do not tell how long the answer is
-LAST_T = 1e-5
+CHAIN_MASKS = BLOCK  # a fixed number, so that the masks do not tell how long the answer is
 
 
 def mask_exactly(levels: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -32,6 +32,9 @@ class MaskedDiffusion(Objective):
     causal = False
     extra_tokens = 1
     loss_is_bound = True
+    controls = ("order", "block", "steps", "refine", "length", "infill")
+    base_defaults = {"order": "ancestral"}
+    chat_defaults = {"order": "threshold"}
 
     @property
     def mask_id(self) -> int:
@@ -54,6 +57,40 @@ class MaskedDiffusion(Objective):
         targets[:, 0] = IGNORE
         weights = masked * torch.from_numpy(row_weights).float()[:, None]
         return Batch(clean.masked_fill(masked, self.mask_id), targets, weights)
+
+    def chat_examples(
+        self, tokens: np.ndarray, learned: np.ndarray, length: int, rng: np.random.Generator, validation: bool
+    ) -> list[Example]:
+        """What the decoder will see: a clean prefix, one canvas, and nothing after it.
+
+        Anything more would leak: later turns, a calculator's output beside its expression, or the reply's length.
+        """
+        # The assistant writes in stretches. Each ends with an end token: of the reply, or of a calculator call.
+        edges = np.flatnonzero(np.diff(np.pad(learned, 1))).reshape(-1, 2)
+        stretches = [(start, end) for start, end in edges.tolist() if start < length]
+        if validation:  # every block once, so that the losses add up to a bound on the replies'
+            starts = [(start, end) for first, end in stretches for start in range(first, min(end, length), BLOCK)]
+            return [self._canvas(tokens[:end], start, min(BLOCK, length - start), rng, False) for start, end in starts]
+        if not stretches:
+            return []
+        start, end = stretches[rng.integers(len(stretches))]
+        if rng.random() < 0.5:
+            start = int(rng.integers(start, min(end, length)))
+        # The size must not depend on how much text is left, or the model would read the reply's length off it.
+        size = BLOCK if rng.random() < 0.5 else int(rng.integers(max(2 * BLOCK, length // 4))) + 1
+        return [self._canvas(tokens[:end], start, min(size, length - start), rng, True)]
+
+    def _canvas(self, text: np.ndarray, start: int, size: int, rng: np.random.Generator, filler: bool) -> Example:
+        """`size` positions from `start`. Past the text they repeat its end token or, without `filler`, stay masked."""
+        clean = np.pad(text, (0, size), mode="edge")[: start + size]
+        noised = slice(start, len(clean) if filler else min(len(text), len(clean)))
+        [is_masked], [weight] = mask_exactly(rng.random(1), rng.random((1, noised.stop - start)))
+        inputs, targets, weights = clean.copy(), np.full(len(clean), IGNORE), np.zeros(len(clean))
+        inputs[noised] = np.where(is_masked, self.mask_id, clean[noised])
+        inputs[noised.stop :] = self.mask_id
+        targets[noised], weights[noised] = clean[noised], is_masked * weight
+        targets[len(text) + BLOCK :] = IGNORE  # or a short reply on a long canvas would teach mostly filler
+        return Example(inputs, targets, weights)
 
     def describe(self, scoring: Scoring) -> str:
         if scoring.method == "chain":
@@ -98,15 +135,12 @@ class MaskedDiffusion(Objective):
                     del hidden[i]
         return [i in hidden for i in range(len(spans))]
 
-    def decode(self, prompt: list[int], n_tokens: int, sampling: Sampling) -> Iterator[Event]:
-        """The ancestral sampler. Positions are chosen first, so a step that reveals nothing costs no pass."""
-        rng = torch.Generator().manual_seed(sampling.seed)
-        tokens = prompt + [self.mask_id] * n_tokens
-        times = np.linspace(1, LAST_T, (sampling.steps or n_tokens) + 1)
-        rounds = [((t - later) / t, sampling) for t, later in itertools.pairwise(times)]
-        for chance, how in [*rounds, (1.0, Sampling(temperature=0))]:  # the last round fills what is left, by argmax
-            draws = torch.rand(len(tokens), generator=rng, dtype=torch.float64).tolist()
-            positions = [i for i, token in enumerate(tokens) if token == self.mask_id and draws[i] < chance]
-            for event in self.choose(tokens, positions, how, rng) if positions else ():
-                tokens[event.position] = event.token
-                yield event._replace(position=event.position - len(prompt))
+    def fill(self, draft: Draft) -> Writing:
+        job = draft.job
+
+        def predict(positions: list[int]) -> Generator[Pass, Tensor, Tensor]:
+            text = [*job.prompt, *(self.mask_id if token == MASK else token for token in draft.tokens), *job.closing]
+            first = self.first_visible(len(job.prompt) + positions[0])
+            return (yield Pass(text[first:], [len(job.prompt) + position - first for position in positions]))
+
+        return fill_block(draft, predict)

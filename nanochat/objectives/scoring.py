@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from nanochat.model.attention import any_shape_kernels
 
 SCORING_METHODS = ("chain", "bound")
 
@@ -88,15 +90,12 @@ class Scorer(ABC):
     def read(self, queries: Sequence[Query]) -> list[Reading]:
         readings: dict[int, Reading] = {}
         for groups in _batches(queries, 4096 if self.device.type == "cpu" else 32768):
-            inputs = [torch.from_numpy(queries[group[0]].tokens).long() for group in groups]
-            tokens = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True).to(self.device)  # (B, T)
-            padded = len(inputs[-1]) < len(inputs[0])
-            lengths = torch.tensor([len(row) for row in inputs], device=self.device) if padded else None
             members = [(row, i) for row, group in enumerate(groups) for i in group]
-            rows = self._join(np.full(len(queries[i].targets), row) for row, i in members)  # (N,)
-            positions = self._join(queries[i].positions for _, i in members)
-            targets = self._join(queries[i].targets for _, i in members)
-            log_probs = self.logits_at(tokens, lengths, rows, positions).float().log_softmax(-1)  # (N, V)
+            rows = np.concatenate([np.full(len(queries[i].targets), row) for row, i in members])  # (N,)
+            positions = np.concatenate([queries[i].positions for _, i in members])
+            targets = self._tensor(np.concatenate([queries[i].targets for _, i in members]))
+            logits = self.padded_logits([queries[group[0]].tokens for group in groups], rows, positions)
+            log_probs = logits.float().log_softmax(-1)  # (N, V)
             confidence, argmax = log_probs.max(-1)
             columns = (log_probs.gather(-1, targets[:, None])[:, 0], confidence, argmax == targets)
             edges = np.cumsum([len(queries[i].targets) for _, i in members])[:-1]
@@ -105,8 +104,16 @@ class Scorer(ABC):
                 readings[i] = Reading(*values)
         return [readings[i] for i in range(len(queries))]
 
-    def _join(self, arrays: Iterable[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(list(arrays))).to(self.device, torch.long)
+    def padded_logits(self, texts: list[np.ndarray], rows: np.ndarray, positions: np.ndarray) -> Tensor:
+        """`logits_at` for texts of any lengths."""
+        lengths = np.array([len(text) for text in texts])
+        tokens = np.stack([np.pad(text, (0, lengths.max() - len(text))) for text in texts])
+        padded = self._tensor(lengths) if np.ptp(lengths) else None
+        with any_shape_kernels():
+            return self.logits_at(self._tensor(tokens), padded, self._tensor(rows), self._tensor(positions))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, torch.long)
 
 
 def _same_input(queries: Sequence[Query]) -> list[list[int]]:

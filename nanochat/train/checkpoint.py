@@ -5,12 +5,15 @@ import pickle
 import re
 import sys
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
 from nanochat.errors import UserError, suggest
@@ -23,16 +26,23 @@ from nanochat.runtime import Runtime
 from nanochat.train.optimizer import Optimizer
 
 FORMAT_VERSION = 1  # nanochat's own files have none
+SOURCES = {  # each one's folder, and how to get a model there
+    "base": ("base_checkpoints", "Train one with `python -m scripts.base_train`"),
+    "sft": ("chatsft_checkpoints", "Fine-tune one with `python -m scripts.chat_sft`, use a base model with `-i base`"),
+    "rl": ("chatrl_checkpoints", "Use a fine-tuned model with `-i sft`"),
+}
 
 
-def root_dir() -> Path:
-    return base_dir() / "base_checkpoints"
+def root_dir(source: str) -> Path:
+    if source not in SOURCES:
+        raise UserError(f"There is no source {source!r}. {suggest(source, SOURCES)}")
+    return base_dir() / SOURCES[source][0]
 
 
-def tag_dir(tag: str) -> Path:
+def tag_dir(tag: str, source: str = "base") -> Path:
     if tag in ("", ".", "..") or Path(tag).name != tag:
-        raise UserError(f"The tag {tag!r} is not a plain name. A tag names a folder in {root_dir()}.")
-    return root_dir() / tag
+        raise UserError(f"The tag {tag!r} is not a plain name. A tag names a folder in {root_dir(source)}.")
+    return root_dir(source) / tag
 
 
 def _load(path: Path) -> Any:
@@ -133,9 +143,12 @@ class Checkpoint:
             raise UserError(f"{self.model_path} does not fit {self.meta_path.name}. Restore both. {error}") from error
         return OBJECTIVES[self.objective](model)
 
-    def load_optimizer(self, optimizer: Optimizer) -> None:
+    def load_optimizer(self, optimizer: Optimizer) -> float:
+        """Returns the last Muon decay, which fine-tuning keeps."""
         try:
-            optimizer.load_state_dicts([_load(path) for path in self.optimizer_paths()])
+            shares = [_load(path) for path in self.optimizer_paths()]
+            optimizer.load_state_dicts(shares)
+            return shares[0]["param_groups"][-1]["weight_decay"]
         except (ValueError, IndexError, KeyError, FileNotFoundError) as error:
             raise UserError(
                 f"The optimizer files of step {self.step} in {self.folder} are missing or incomplete. "
@@ -157,22 +170,41 @@ def newest(folder: Path) -> Checkpoint | None:
     return None
 
 
-def delete_all(folder: Path) -> None:
-    for pattern in ("model_*.pt", "meta_*.json", "optim_*.pt"):
-        for path in folder.glob(pattern):
-            path.unlink()
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / "run.lock").acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another --model-tag.") from error
+    with held:
+        yield
 
 
-def find(tag: str | None = None, step: int | None = None, objective: str | None = None) -> Checkpoint:
+def refuse_to_overwrite(folder: Path, other_ways: str, after: int = 0) -> None:
+    if later := [step for step in saved_steps(folder) if step > after and Checkpoint(folder, step).is_whole()]:
+        raise UserError(f"{folder} already holds a run, up to step {later[-1]}. {other_ways}, or pass --overwrite.")
+
+
+def delete_after(folder: Path, step: int) -> None:
+    for later in (Checkpoint(folder, each) for each in saved_steps(folder) if each > step):
+        for path in (later.model_path, later.meta_path, *later.optimizer_paths()):
+            path.unlink(missing_ok=True)
+
+
+def find(
+    tag: str | None = None, step: int | None = None, objective: str | None = None, source: str = "base"
+) -> Checkpoint:
     """By default the deepest model's last step. It never chooses between objectives by itself."""
-    folders = [folder for folder in sorted(root_dir().glob("*")) if saved_steps(folder)]
-    if tag is not None and folders and tag_dir(tag) not in folders:
-        raise UserError(f"{root_dir()} has no checkpoint tagged {tag}. {suggest(tag, (f.name for f in folders))}")
+    root = root_dir(source)
+    folders = [folder for folder in sorted(root.glob("*")) if saved_steps(folder)]
+    if tag is not None and folders and tag_dir(tag, source) not in folders:
+        raise UserError(f"{root} has no checkpoint tagged {tag}. {suggest(tag, (f.name for f in folders))}")
     found = [checkpoint for folder in folders if tag in (None, folder.name) and (checkpoint := newest(folder))]
     if not found:
         raise UserError(
-            f"{root_dir()} has no whole checkpoint{f' tagged {tag}' if tag else ''}. Train one with "
-            "`python -m scripts.base_train`, or set NANOCHAT_BASE_DIR to the folder that has yours."
+            f"{root} has no whole checkpoint{f' tagged {tag}' if tag else ''}. "
+            f"{SOURCES[source][1]}, or set NANOCHAT_BASE_DIR to the folder that has yours."
         )
     listing = ", ".join(f"{checkpoint.tag} ({checkpoint.objective})" for checkpoint in found)
     found = [checkpoint for checkpoint in found if objective in (None, checkpoint.objective)]

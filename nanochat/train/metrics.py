@@ -7,12 +7,14 @@ from typing import Any
 from nanochat.errors import UserError
 from nanochat.files import write_text
 
-WANDB_EVERY = 100  # steps between training figures; evaluations always go
+# For each stage: the wandb project, and the steps between training figures there. Evaluations always go.
+WANDB = {"base": ("nanochat", 100), "sft": ("nanochat-sft", 10)}
 
 
 class Metrics:
-    def __init__(self, folder: Path, first_step: int, run_name: str, config: dict[str, Any]):
-        self.wandb = None if run_name == "dummy" else _start_wandb(run_name, config)
+    def __init__(self, folder: Path, source: str, first_step: int, config: dict[str, Any]):
+        project, self.every = WANDB[source]
+        self.wandb = None if config["run"] == "dummy" else _start_wandb(project, config)
         self.path = folder / "metrics.jsonl"
         # Keep what led up to `first_step`. A last line with no newline was cut short.
         lines = self.path.read_text(encoding="utf-8").split("\n")[:-1] if first_step and self.path.exists() else []
@@ -21,7 +23,7 @@ class Metrics:
     def log(self, record: dict[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
-        if self.wandb and (record["step"] % WANDB_EVERY == 0 or record.keys() & {"val/bpb", "core_metric"}):
+        if self.wandb and (record["step"] % self.every == 0 or record.keys() & {"val/bpb", "core_metric"}):
             self.wandb.log(record)
 
     def finish(self) -> None:
@@ -29,10 +31,10 @@ class Metrics:
             self.wandb.finish()
 
 
-def _start_wandb(name: str, config: dict[str, Any]) -> Any:
+def _start_wandb(project: str, config: dict[str, Any]) -> Any:
     import wandb
 
     try:
-        return wandb.init(project="nanochat", name=name, config=config)
+        return wandb.init(project=project, name=config["run"], config=config)
     except wandb.Error as error:
         raise UserError(f"wandb did not start ({error}). Run `wandb login`, or set WANDB_MODE=offline.") from error

@@ -1,4 +1,4 @@
-"""What a run measures as it goes: validation bpb, CORE and samples."""
+"""What pretraining measures as it goes: validation bpb, CORE and samples."""
 
 from typing import Any
 
@@ -8,11 +8,8 @@ from nanochat.evals.bundle import open_bundle
 from nanochat.objectives.base import Objective
 from nanochat.objectives.scoring import Scoring
 from nanochat.runtime import Runtime
+from nanochat.train.loop import is_due
 from nanochat.train.plan import Plan
-
-
-def is_due(step: int, every: int, last_step: int = -1) -> bool:
-    return every > 0 and (step % every == 0 or step == last_step)
 
 
 class Monitor:
@@ -27,12 +24,9 @@ class Monitor:
         if settings.core_metric_every > 0:
             self.bundle = open_bundle(settings.eval_bundle)
 
-    def validate(self, step: int) -> dict[str, Any]:
-        if not is_due(step, self.settings.eval_every, self.steps):
-            return {}
-        value = bpb.bits_per_byte(self.objective, self.rows, self.tokenizer, self.runtime)
-        self.runtime.print(f"step {step} | validation bpb {bpb.show(value, self.objective.loss_is_bound)}")
-        return {"val/bpb": value}
+    def validate(self, step: int) -> float | None:
+        due = is_due(step, self.settings.eval_every, self.steps)
+        return bpb.bits_per_byte(self.objective, self.rows, self.tokenizer, self.runtime) if due else None
 
     def score_and_sample(self, step: int) -> dict[str, Any]:
         settings, record = self.settings, {}

@@ -23,6 +23,20 @@ def model_config(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
     )
 
 
+def count_micro_batches(batch_size: int, rows: int, length: int, world_size: int) -> int:
+    """How many passes each rank makes in a step."""
+    unit = rows * length * world_size
+    if batch_size % unit:
+        cure = f"Use --total-batch-size={max(1, round(batch_size / unit)) * unit}"
+        fitting = [b for b in range(rows, 0, -1) if batch_size % (b * length * world_size) == 0]
+        raise UserError(
+            f"The total batch of {batch_size} tokens is not a multiple of --device-batch-size {rows} x "
+            f"--max-seq-len {length} x {world_size} rank(s) = {unit}. "
+            + (f"{cure}, or --device-batch-size={fitting[0]}." if fitting else f"{cure}.")
+        )
+    return batch_size // unit
+
+
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -45,18 +59,9 @@ class Plan:
         return self.batch_size % (self.settings.device_batch_size * self.config.sequence_len * world_size) == 0
 
     def micro_batches(self, world_size: int) -> int:
-        """How many passes each rank makes in a step."""
-        rows, length = self.settings.device_batch_size, self.config.sequence_len
-        unit = rows * length * world_size
-        if not self.divides(world_size):
-            cure = f"Use --total-batch-size={max(1, round(self.batch_size / unit)) * unit}"
-            fitting = [b for b in range(rows, 0, -1) if self.batch_size % (b * length * world_size) == 0]
-            raise UserError(
-                f"The total batch of {self.batch_size} tokens is not a multiple of --device-batch-size {rows} x "
-                f"--max-seq-len {length} x {world_size} rank(s) = {unit}. "
-                + (f"{cure}, or --device-batch-size={fitting[0]}." if fitting else f"{cure}.")
-            )
-        return self.batch_size // unit
+        return count_micro_batches(
+            self.batch_size, self.settings.device_batch_size, self.config.sequence_len, world_size
+        )
 
     def schedule(self, step: int) -> Schedule:
         settings = self.settings

@@ -1,9 +1,9 @@
-"""Every setting of a pretraining run. Each field is a flag of base_train, with nanochat's name and default."""
+"""Every setting of a run. Each field is a flag of base_train or chat_sft, with nanochat's name and default."""
 
 import argparse
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from nanochat.flags import natural, positive, positive_or_all
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, default_tag
@@ -36,9 +36,41 @@ def recipe_flag(default: Any, help: str, **options: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
-    objective: str = recipe_flag(DEFAULT_OBJECTIVE, "what the network learns", choices=tuple(OBJECTIVES))
+class CommonSettings:
     seed: int = recipe_flag(42, "of the initial weights and the noise", type=natural)
+    overwrite: bool = flag(
+        False, "delete the tag's checkpoints, or those after the step resumed from", action="store_true"
+    )
+    run: str = flag("dummy", "the run's name in wandb; dummy is no wandb", alias="--run-name")
+    device_type: str = flag("", "by default the first present of cuda, mps and cpu", choices=DEVICE_TYPES)
+    no_compile: bool = flag(False, "do not use torch.compile", action="store_true")
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+        for setting in fields(cls):
+            options = {key: value for key, value in setting.metadata.items() if key != "recipe"}
+            aliases = [options.pop("alias")] if "alias" in options else []
+            parser.add_argument("--" + setting.name.replace("_", "-"), *aliases, default=setting.default, **options)
+
+    @classmethod
+    def from_flags(cls, args: argparse.Namespace) -> Self:
+        return cls(**{setting.name: getattr(args, setting.name) for setting in fields(cls)})
+
+    def differences(self, saved: dict[str, Any]) -> list[str]:
+        """Where the recipe differs from a checkpoint's `user_config`."""
+        return [
+            f"--{setting.name.replace('_', '-')} was {was} and is now {getattr(self, setting.name)}"
+            for setting in fields(self)
+            if setting.metadata.get("recipe")
+            and (was := saved.get(setting.name, setting.default)) != getattr(self, setting.name)
+        ]
+
+
+@dataclass(frozen=True)
+class Settings(CommonSettings):
+    """Of pretraining."""
+
+    objective: str = recipe_flag(DEFAULT_OBJECTIVE, "what the network learns", choices=tuple(OBJECTIVES))
     # The network
     depth: int = recipe_flag(20, "layers; also sets width, tokens, batch size and learning rates", type=positive)
     aspect_ratio: int = recipe_flag(64, "width per layer", type=positive)
@@ -71,11 +103,7 @@ class Settings:
     save_every: int = flag(-1, "steps between checkpoints", type=int)
     model_tag: str | None = flag(None, "the checkpoints' folder; by default d<depth> or <objective>-d<depth>")
     resume_from_step: int = flag(-1, "continue from this checkpoint of the tag", type=positive_or_all)
-    overwrite: bool = flag(False, "delete the tag's checkpoints and start afresh", action="store_true")
-    run: str = flag("dummy", "the run's name in wandb; dummy is no wandb", alias="--run-name")
-    # The machine
-    device_type: str = flag("", "by default the first present of cuda, mps and cpu", choices=DEVICE_TYPES)
-    no_compile: bool = flag(False, "do not use torch.compile", action="store_true")
+    # Precision
     fp8: bool = flag(False, "run the large matrix products in fp8 (H100 and later)", action="store_true")
     fp8_recipe: str = flag("tensorwise", "how fp8 tensors are scaled", choices=("tensorwise", "rowwise"))
 
@@ -83,22 +111,34 @@ class Settings:
     def tag(self) -> str:
         return self.model_tag or default_tag(self.objective, self.depth)
 
-    @classmethod
-    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
-        for setting in fields(cls):
-            options = {key: value for key, value in setting.metadata.items() if key != "recipe"}
-            aliases = [options.pop("alias")] if "alias" in options else []
-            parser.add_argument("--" + setting.name.replace("_", "-"), *aliases, default=setting.default, **options)
 
-    @classmethod
-    def from_flags(cls, args: argparse.Namespace) -> "Settings":
-        return cls(**{setting.name: getattr(args, setting.name) for setting in fields(cls)})
+@dataclass(frozen=True)
+class SftSettings(CommonSettings):
+    """Of fine-tuning. A default of None is the base model's value."""
 
-    def differences(self, saved: dict[str, Any]) -> list[str]:
-        """Where the recipe differs from a checkpoint's `user_config`."""
-        return [
-            f"--{setting.name.replace('_', '-')} was {was} and is now {getattr(self, setting.name)}"
-            for setting in fields(self)
-            if setting.metadata.get("recipe")
-            and (was := saved.get(setting.name, setting.default)) != getattr(self, setting.name)
-        ]
+    model_tag: str | None = flag(None, "the base model; by default the deepest", alias="-g")
+    model_step: int | None = flag(None, "its step; by default the last", type=int)
+    objective: str | None = flag(None, "choose among the base models of this objective", choices=tuple(OBJECTIVES))
+    load_optimizer: int = recipe_flag(1, "start from the base model's optimizer state", type=int, choices=(0, 1))
+    # The conversations
+    data: list[str] | None = flag(None, "JSONL or parquet files with `messages`, instead of the usual tasks", nargs="+")
+    val_data: list[str] | None = flag(None, "the same, for validation; by default 5%% of --data", nargs="+")
+    mmlu_epochs: int = recipe_flag(3, "copies of MMLU among the usual tasks", type=natural)
+    gsm8k_epochs: int = recipe_flag(4, "copies of GSM8K among them", type=natural)
+    num_iterations: int = recipe_flag(-1, "optimizer steps; -1 is one epoch", type=positive_or_all)
+    # The optimizer
+    max_seq_len: int | None = recipe_flag(None, "tokens a row", type=positive)
+    device_batch_size: int | None = flag(None, "rows per device and pass; lower it if memory runs out", type=positive)
+    total_batch_size: int | None = recipe_flag(None, "tokens per step", type=positive)
+    embedding_lr: float | None = recipe_flag(None, "AdamW, for the embeddings", type=rate)
+    unembedding_lr: float | None = recipe_flag(None, "AdamW, for the output layer", type=rate)
+    matrix_lr: float | None = recipe_flag(None, "Muon, for the layers", type=rate)
+    init_lr_frac: float = recipe_flag(0.8, "share of those learning rates to use", type=rate)
+    warmup_ratio: float = recipe_flag(0.0, "share of the run with a rising learning rate", type=share)
+    warmdown_ratio: float = recipe_flag(0.5, "share of the run with a falling learning rate", type=share)
+    final_lr_frac: float = recipe_flag(0.0, "share of the learning rate left at the end", type=share)
+    # Evaluating
+    eval_every: int = flag(200, "steps between validations; -1 is only at the end", type=int)
+    eval_tokens: int = flag(40 * 2**19, "tokens per validation", type=positive)
+    chatcore_every: int = flag(-1, "only -1: ChatCORE is not measured", type=int, choices=(-1,))
+    sample_prompts: list[str] | None = flag(None, "answered at the end, and offered by the chat page", nargs="+")

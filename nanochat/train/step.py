@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nanochat.objectives.base import Noise, Objective
+from nanochat.objectives.base import Batch, Objective
 from nanochat.runtime import Runtime
 from nanochat.train.optimizer import Optimizer, Schedule
 
@@ -33,25 +33,27 @@ def train_step(
     objective: Objective,
     optimizer: Optimizer,
     loss_scale: LossScale,
-    micro_batches: Iterable[tuple[Tensor, Noise]],
+    micro_batches: Iterable[Batch],
     schedule: Schedule,
 ) -> Tensor:
-    """Returns, on the device: the loss over all ranks, the last micro-batch's, and whether weights were updated."""
+    """Minimize the summed loss of all ranks and micro-batches, divided by their summed count of tokens.
+
+    Returns, on the device: that loss, the last micro-batch's, the count, and whether the weights were updated.
+    """
     runtime = optimizer.runtime
     totals = torch.zeros(3, device=runtime.device)  # loss, tokens, gradient norm
-    weight = 0.0
-    for rows, noise in micro_batches:
-        loss, count = objective.loss(rows, noise)
-        # Only keeps the gradients in range. The true mean needs every rank's count, and is taken below.
-        weight = 1 / (noise.total_rows // runtime.world_size * rows.size(1))
+    for batch in micro_batches:
+        loss, count = objective.loss(batch)
+        weight = 1 / batch.inputs.numel()  # only keeps the gradients in range, and is undone below
         (loss * weight * loss_scale.value).backward()
         totals[0] += loss.detach()
         totals[1] += count
-        last_loss = loss.detach() / count
+        last_loss = loss.detach() / max(count, 1)
     totals[2] += torch.nn.utils.get_total_norm([p.grad for p in objective.model.parameters() if p.grad is not None])
     if runtime.world_size > 1:
         dist.all_reduce(totals)
     finite = totals.isfinite().all()
-    optimizer.step(schedule, grad_scale=1 / (totals[1] * weight * loss_scale.value), go=finite.float())
+    tokens = totals[1].clamp_min(1)
+    optimizer.step(schedule, grad_scale=1 / (tokens * weight * loss_scale.value), go=finite.float())
     loss_scale.update(finite)
-    return torch.stack([totals[0] / totals[1], last_loss, finite.float()])
+    return torch.stack([totals[0] / tokens, last_loss, totals[1], finite.float()])

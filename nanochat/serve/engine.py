@@ -1,0 +1,179 @@
+"""A loaded model that takes and gives text: it turns prompts, conversations and gaps into decoding jobs."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nanochat.data import conversation
+from nanochat.data.conversation import Message
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.errors import UserError
+from nanochat.objectives.base import Objective
+from nanochat.objectives.decoding import MASK, Job, Sampling, Tool, Update
+from nanochat.runtime import Runtime
+from nanochat.serve.calculator import calculate
+from nanochat.train.checkpoint import Checkpoint
+
+UNIVERSAL = ("temperature", "top_k", "top_p", "seed")
+# A calculator call is shown as <<expression=result>>, which is also how `conversation.split_calls` reads it.
+SPELLINGS = {"python_start": b"<<", "python_end": b">>", "output_start": b"=", "output_end": b">>"}
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    objective: Objective
+    tokenizer: Tokenizer
+    is_chat: bool
+    examples: list[str] = field(default_factory=list)  # prompts that its training run was given to try
+
+    @classmethod
+    def load(cls, saved: Checkpoint, source: str, runtime: Runtime) -> "Engine":
+        tokenizer = Tokenizer.load()
+        examples = saved.meta.get("user_config", {}).get("sample_prompts") or []
+        name = saved.tag if source == "sft" else f"{source}/{saved.tag}"
+        return cls(name, saved.load(tokenizer, runtime), tokenizer, source != "base", examples)
+
+    @property
+    def context(self) -> int:
+        return self.objective.model.config.sequence_len
+
+    def sampling(self, **options: Any) -> Sampling:
+        """The model's defaults, but for the options that are not None."""
+        options = {name: value for name, value in options.items() if value is not None}
+        for name in options.keys() - UNIVERSAL:
+            self._require(name)
+        if options.get("refine"):
+            options.setdefault("order", "ancestral")
+        return Sampling(**(self.objective.chat_defaults if self.is_chat else self.objective.base_defaults) | options)
+
+    def _require(self, control: str) -> None:
+        if control not in self.objective.controls:
+            raise UserError(
+                f"{self.name} ({self.objective.recipe}) writes one token at a time and has no {control}. "
+                "Leave that out, or use a diffusion model."
+            )
+
+    def text_job(self, text: str, max_tokens: int, sampling: Sampling) -> Job:
+        """Continue a document."""
+        prompt = self.tokenizer.encode_document(text)
+        if len(prompt) > self.context:
+            raise UserError(
+                f"The prompt has {len(prompt)} tokens, and {self.name}'s context is {self.context}. Shorten it."
+            )
+        return Job(prompt, max_tokens, sampling, stop=(self.tokenizer.bos, self.tokenizer.special["assistant_end"]))
+
+    def chat_job(self, messages: list[Message], max_tokens: int, sampling: Sampling) -> tuple[Job, int]:
+        """Reply to the last message. Also returns how many of the oldest messages had to go, to leave it room."""
+        if not messages or messages[-1]["role"] != "user":
+            raise UserError("The last message must be the user's. Add one.")
+        if not self.is_chat:  # it knows no turns
+            return self.text_job(messages[-1]["content"], max_tokens, sampling), 0
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        turns = [conversation.with_calls(message) for message in messages[len(system) :]]
+        conversation.check(system + turns)
+        room = self.context - min(max_tokens, self.context // 4)
+        job, dropped = None, 0
+        for first in range(len(turns) - 1, -1, -2):
+            prompt = conversation.reply_prompt(self.tokenizer, system + turns[first:])
+            if len(prompt) > room:
+                break
+            job, dropped = replace(self.text_job("", max_tokens, sampling), prompt=prompt), first
+        if job is None:
+            raise UserError(
+                f"That message takes {len(prompt)} tokens. The most is {room}, which leaves room for a reply "
+                f"in {self.name}'s context of {self.context}. Shorten it."
+            )
+        return replace(job, tool=Tool(self.tokenizer.special["python_end"], self._calculate)), dropped
+
+    def prompt_job(self, text: str, max_tokens: int, sampling: Sampling) -> Job:
+        """A chat model answers the text, and a base model continues it."""
+        return self.chat_job([{"role": "user", "content": text}], max_tokens, sampling)[0]
+
+    def infill(self, job: Job, template: Sequence[int], closed: bool = False) -> Job:
+        """The job's text must be `template`, with its MASKs filled. If `closed`, the model sees it end there."""
+        self._require("infill")
+        end = self.tokenizer.special["assistant_end"] if job.tool else self.tokenizer.bos
+        closing = [end] if closed else []
+        if (total := len(job.prompt) + len(template) + len(closing)) > self.context:
+            raise UserError(
+                f"The text and its gaps take {total} tokens, and {self.name}'s context is {self.context}. "
+                "Shorten the text or the gaps."
+            )
+        if MASK not in template or not all(MASK <= token < self.tokenizer.vocab_size for token in template):
+            raise UserError("The template needs a gap, and may hold only this model's tokens.")
+        banned = list(self.tokenizer.special.values())
+        return Job(job.prompt, len(template), job.sampling, template=list(template), banned=banned, closing=closing)
+
+    def exactly(self, job: Job, length: int) -> Job:
+        self._require("length")
+        return self.infill(job, self.gaps([length], [""]), closed=True)
+
+    def gaps(self, lengths: list[int], suffixes: list[str]) -> list[int]:
+        """A template: a gap, a suffix, and so on."""
+        if sum(lengths) > self.context:
+            raise UserError(
+                f"{sum(lengths)} tokens do not fit in {self.name}'s context of {self.context}. Ask for fewer."
+            )
+        pairs = zip(lengths, suffixes, strict=True)
+        return [token for length, suffix in pairs for token in [MASK] * length + self.tokenizer.encode(suffix)]
+
+    def _calculate(self, tokens: list[int]) -> list[int]:
+        special = self.tokenizer.special
+        marks = [i for i, token in enumerate(tokens) if token in (special["python_start"], special["python_end"])]
+        if not marks or tokens[marks[-1]] != special["python_start"]:
+            return []
+        result = calculate(self.tokenizer.decode(tokens[marks[-1] + 1 :]))
+        return (
+            [] if result is None else [special["output_start"], *self.tokenizer.encode(result), special["output_end"]]
+        )
+
+    def pieces(self, tokens: Sequence[int]) -> list[bytes | None]:
+        """How each token is shown. A mask is None."""
+        special = self.tokenizer.special
+        spellings = {MASK: None} | {special[name]: spelling for name, spelling in SPELLINGS.items()}
+        pieces = [
+            spellings[t] if t in spellings else self.tokenizer.encoding.decode_single_token_bytes(t) for t in tokens
+        ]
+        for i in range(len(tokens) - 1):
+            if (tokens[i], tokens[i + 1]) == (special["python_end"], special["output_start"]):
+                pieces[i] = b""
+        return pieces
+
+    def text(self, tokens: Sequence[int], mask: str = "") -> str:
+        return b"".join(mask.encode() if piece is None else piece for piece in self.pieces(tokens)).decode(
+            errors="replace"
+        )
+
+
+def new_tokens(job: Job, tokens: list[int]) -> list[int]:
+    """Without those that the template gave."""
+    return [token for i, token in enumerate(tokens) if not job.template or job.template[i] == MASK]
+
+
+class SettledText:
+    """Turns a job's updates into text that can be sent at once: final, in order, whole characters, cut at `stop`."""
+
+    def __init__(self, engine: Engine, job: Job, stop: Sequence[str] = ()):
+        self.engine, self.job, self.stop = engine, job, [text for text in stop if text]
+        self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.held, self.n_tokens = "", 0
+        self.finish: str | None = None
+
+    def take(self, update: Update) -> str:
+        fresh = new_tokens(self.job, update.tokens[: update.settled])[self.n_tokens :]
+        for piece in self.engine.pieces(fresh):
+            self.n_tokens += 1
+            self.held += self.decoder.decode(piece or b"")
+            if found := [self.held.index(text) for text in self.stop if text in self.held]:
+                self.finish = "stop"
+                return self.held[: min(found)]
+        if update.finish:
+            self.finish = update.finish
+            return self.held + self.decoder.decode(b"", final=True)
+        # Hold back what could still turn out to be the start of a stop text.
+        starts = (i for i in range(len(self.held)) if any(text.startswith(self.held[i:]) for text in self.stop))
+        cut = next(starts, len(self.held))
+        text, self.held = self.held[:cut], self.held[cut:]
+        return text

@@ -1,0 +1,83 @@
+"""What the page calls. Unlike the other streams, this one shows every pass, masks and second thoughts included."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+from pydantic import Field
+
+from nanochat.evals.samples import PROMPTS
+from nanochat.objectives.decoding import MASK, ORDERS
+from nanochat.serve.engine import Engine, new_tokens
+from nanochat.serve.options import REFINE
+from nanochat.serve.pool import Frame
+from nanochat.serve.requests import MAX_TOKENS, Generation, Length, Service, Text, Turn, checked_messages, event_stream
+
+CHAT_PROMPTS = ["Why is the sky blue?", "Give me three tips for a good night's sleep.", "What is 17 times 23?"]
+
+
+class PageRequest(Generation):
+    messages: list[Turn] | None = None  # a conversation to reply to,
+    prompt: Text = ""  # or else a text to continue
+    length: Length | None = None  # exactly this many tokens
+    suffix: Text | None = None  # with `length`: the text after the gap
+    template: Annotated[list[int], Field(max_length=MAX_TOKENS)] | None = None  # a text to rewrite where it is -1
+    closed: bool = False  # whether that text ended by itself
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/api")
+
+    @router.get("/models")
+    async def models() -> dict[str, Any]:
+        described = [_describe(engine) for engine in service.pool.engines.values()]
+        return {"models": described, "defaults": service.defaults, "orders": ORDERS, "refine": REFINE}
+
+    @router.post("/generate")
+    async def generate(body: PageRequest, request: Request) -> Response:
+        engine, max_tokens, sampling = service.resolve(body)
+        if body.messages is None:
+            job, dropped = engine.text_job(body.prompt, max_tokens, sampling), 0
+        else:
+            job, dropped = engine.chat_job(checked_messages(body.messages), max_tokens, sampling)
+        if body.template is not None:
+            job = engine.infill(job, body.template, body.closed)
+        elif body.length and body.suffix is not None:
+            job = engine.infill(job, engine.gaps([body.length], [body.suffix]))
+        elif body.length:
+            job = engine.exactly(job, body.length)
+
+        async def events(frames: AsyncIterator[Frame]) -> AsyncIterator[dict[str, Any]]:
+            yield {"seed": sampling.seed, "dropped": dropped}
+            shown: list[tuple[int, bytes | None]] = []
+            async for update, seconds, _ in frames:
+                # Bytes, not text: a token can be part of a character. Only what changed is sent.
+                now = list(zip(update.tokens, engine.pieces(update.tokens), strict=True))
+                confidence = {event.position: round(event.confidence, 3) for event in update.events}
+                changes = [
+                    [i, token, list(piece or b""), confidence.get(i)]
+                    for i, (token, piece) in enumerate(now)
+                    if shown[i : i + 1] != [(token, piece)] or i in confidence
+                ]
+                shown = now
+                written = sum(token != MASK for token in new_tokens(job, update.tokens))
+                counts = {"size": len(now), "written": written, "passes": update.passes, "seconds": seconds}
+                yield {"changes": changes, **counts, "finish": update.finish}
+
+        return event_stream(events(service.frames(request, engine, job)))
+
+    return router
+
+
+def _describe(engine: Engine) -> dict[str, Any]:
+    sampling = engine.sampling()
+    return {
+        "name": engine.name,
+        "recipe": engine.objective.recipe,
+        "chat": engine.is_chat,
+        "context": engine.context,
+        "controls": engine.objective.controls,
+        "defaults": {"order": sampling.order, "block": sampling.block, "steps": sampling.steps},
+        "examples": engine.examples or (CHAT_PROMPTS if engine.is_chat else PROMPTS[:4]),
+    }

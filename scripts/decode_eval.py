@@ -1,0 +1,120 @@
+"""Measure quality against forward passes, for one or more ways of decoding.
+
+Chat models answer --questions, a JSONL file of conversations that end with the right reply (and may have a `kind`).
+Base models continue validation documents, and a --judge model scores the result.
+
+python -m scripts.decode_eval d3 diffusion-d3 -i sft --questions test.jsonl -t 0
+python -m scripts.decode_eval diffusion-d4 --judge d4 --ways order=entropy order=ancestral,steps=4,refine=0.1
+"""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+from nanochat import runtime
+from nanochat.data import readers
+from nanochat.data.conversation import Message
+from nanochat.errors import UserError, command
+from nanochat.evals import decoding
+from nanochat.evals.table import Table
+from nanochat.files import write_json
+from nanochat.flags import Parser, natural, positive
+from nanochat.serve.engine import Engine
+from nanochat.train import checkpoint
+from tasks import custom
+
+OPTIONS = {"order": str, "steps": int, "block": int, "refine": float}
+
+
+def way(text: str) -> dict[str, Any]:
+    try:
+        pairs = [] if text == "default" else [pair.split("=") for pair in text.split(",")]
+        return {name: OPTIONS[name](value) for name, value in pairs}
+    except (KeyError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"expected default, or NAME=VALUE,... of {', '.join(OPTIONS)}") from error
+
+
+def build_parser() -> Parser:
+    parser = Parser("decode_eval", __doc__, config_flag=False)
+    add = parser.add_argument
+    add("tags", nargs="+", metavar="TAG", help="models, at their last step")
+    add("-i", "--source", choices=tuple(checkpoint.SOURCES), default="base", help="the training stage to load from")
+    add("--ways", nargs="+", type=way, default=[], metavar="WAY", help="for diffusion; by default its default")
+    add("--questions", metavar="FILE", help="for chat models")
+    add("--judge", metavar="TAG", help="for base models: the base model that scores their text")
+    add("--samples", type=positive, default=128, help="texts to continue")
+    add("-m", "--max-tokens", type=positive, default=64, help="the most tokens to write")
+    add("-t", "--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
+    add("-k", "--top-k", type=natural, default=50, help="draw from this many likeliest tokens; 0 is all")
+    add("--seed", type=int, default=42, help="of the first text; the others count up")
+    add("--device-type", choices=runtime.DEVICE_TYPES, default="", help="by default cuda, mps or cpu")
+    add("--json", metavar="FILE", help="also write the figures here")
+    return parser
+
+
+def read_questions(file: str) -> list[tuple[str, list[Message]]]:
+    conversations = custom.read([file])
+    if not all(m[-1]["role"] == "assistant" and isinstance(m[-1]["content"], str) for m in conversations):
+        raise UserError(f"Some conversation in {file} does not end with the right reply as one string. Mend it.")
+    try:
+        kinds = [str(kind) for _, kind in readers.read_rows(Path(file), "kind", "")]
+    except UserError:  # the field is optional
+        kinds = ["question"] * len(conversations)
+    return list(zip(kinds, conversations, strict=True))
+
+
+def chat_table(results: dict[str, dict[str, Any]], kinds: list[str]) -> Table:
+    names = sorted(set(kinds))
+    rows = []
+    for label, result in results.items():
+        accuracy = result["accuracy"]
+        cells = [f"{result['kinds'][name]:.0%}" for name in names]
+        cells += [f"{accuracy:.1%} ± {math.sqrt(accuracy * (1 - accuracy) / len(kinds)):.1%}"]
+        cells += [f"{result['ended']:.0%}", f"{result['tokens_a_pass']:.2f}"] if "ended" in result else ["", ""]
+        rows.append([label, *cells])
+    counts = ["questions", *(str(kinds.count(name)) for name in names), str(len(kinds)), "", ""]
+    note = "Replies that are exactly right, ± one standard error. Tokens a pass counts those the calculator wrote too."
+    return Table(["", *names, "all", "ended", "tokens a pass"], [[counts], rows], [note])
+
+
+def base_table(results: dict[str, dict[str, Any]], judge: str) -> Table:
+    rows = [
+        [label, f"{r['tokens_a_pass']:.2f}" if "tokens_a_pass" in r else ""]
+        + [f"{r['perplexity']:.1f} ± {r['perplexity_standard_error']:.1f}", f"{r['entropy']:.2f}"]
+        for label, r in results.items()
+    ]
+    note = f"Perplexity is under {judge}, ± one standard error. Low entropy (nats a token) is repetitive text."
+    return Table(["", "tokens a pass", "perplexity", "entropy"], [rows], [note])
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    args = build_parser().parse(argv)
+    is_chat = args.source != "base"
+    if (bool(args.questions), bool(args.judge)) != (is_chat, not is_chat):
+        raise UserError("Give --questions with -i sft, or --judge with -i base.")
+    with runtime.start(args.device_type) as this:
+        engines = [Engine.load(checkpoint.find(tag, source=args.source), args.source, this) for tag in args.tags]
+        if is_chat:
+            questions = read_questions(args.questions)
+            results = {"commonest answer": decoding.commonest_answer(questions)}
+        else:
+            judge = Engine.load(checkpoint.find(args.judge), "base", this)
+            texts = decoding.openings(judge, args.samples, args.max_tokens)
+            results = {"the real text": decoding.judge_texts(judge, texts)}
+        for tag, engine in zip(args.tags, engines, strict=True):
+            for options in (engine.objective.controls and args.ways) or [{}]:
+                sampling = engine.sampling(temperature=args.temperature, top_k=args.top_k, seed=args.seed, **options)
+                label = " ".join([tag, *(f"{name}={value}" for name, value in options.items())])
+                if is_chat:
+                    results[label] = decoding.answer(engine, questions, args.max_tokens, sampling)
+                else:
+                    results[label] = decoding.continue_texts(engine, judge, texts, sampling)
+    print((chat_table(results, [kind for kind, _ in questions]) if is_chat else base_table(results, args.judge)).text())
+    if args.json:
+        write_json(Path(args.json), results)
+
+
+if __name__ == "__main__":
+    main()

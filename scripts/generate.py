@@ -1,0 +1,62 @@
+"""Continue a text, or fill its gaps. With -i sft, the prompt is a question and the text is the reply.
+
+python -m scripts.generate --objective=diffusion -p "Once upon a time"
+python -m scripts.generate --objective=diffusion -p "Mia" --suffix " Oslo." --length 2
+"""
+
+import argparse
+from pathlib import Path
+
+from nanochat import runtime
+from nanochat.errors import UserError, command
+from nanochat.files import write_json
+from nanochat.flags import Parser, positive
+from nanochat.objectives.decoding import Job
+from nanochat.serve import options, terminal
+from nanochat.serve.engine import Engine, new_tokens
+
+MAX_TOKENS = 64
+
+
+def build_parser() -> Parser:
+    parser = Parser("generate", __doc__, config_flag=False)
+    options.add_model_flags(parser, "base", temperature=0.8)
+    options.add_decoding_flags(parser, MAX_TOKENS)
+    parser.add_argument("-p", "--prompt", default="", help="the text before")
+    parser.add_argument("--suffix", action="append", help="diffusion: the text after a gap; repeat it for more gaps")
+    parser.add_argument(
+        "--length",
+        type=lambda text: [positive(word) for word in text.split(",")],
+        metavar="N[,N]",
+        help="diffusion: exactly this many tokens, in all or in each gap; a gap has -m by default",
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the new text and its cost here")
+    return parser
+
+
+def make_job(engine: Engine, args: argparse.Namespace) -> Job:
+    job = engine.prompt_job(args.prompt, args.max_tokens, engine.sampling(**options.sampling_options(args)))
+    n_gaps, lengths = len(args.suffix or [""]), args.length or [args.max_tokens]
+    if len(lengths) not in (1, n_gaps):
+        raise UserError(f"--length has {len(lengths)} numbers for {n_gaps} gap(s). Give one, or one for each --suffix.")
+    if args.suffix:
+        return engine.infill(job, engine.gaps(lengths * (n_gaps // len(lengths)), args.suffix), closed=engine.is_chat)
+    return engine.exactly(job, lengths[0]) if args.length else job
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    args = build_parser().parse(argv)
+    with runtime.start(args.device_type) as this:
+        engine = options.load(args, this)
+        job = make_job(engine, args)
+        update, seconds = terminal.show(engine, job, "" if engine.is_chat else args.prompt)
+    if args.json:
+        tokens = new_tokens(job, update.tokens)
+        result = {"text": engine.text(tokens), "tokens": len(tokens), "token_ids": tokens}
+        result |= {"forward_passes": update.passes, "seconds": seconds, "finish_reason": update.finish}
+        write_json(Path(args.json), result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Hugging Face data sets, kept in nanochat's layout: task_data/<id>/<config>/<split>/00000.parquet and a manifest."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from nanochat.errors import UserError
+from nanochat.files import atomic, base_dir, write_json
+
+
+def read_table(repository: str, config: str, split: str) -> pa.Table:
+    folder = base_dir() / "task_data" / repository.replace("/", "--") / config / split
+    manifest = folder / "manifest.json"  # written last, so it marks a whole download
+    if not manifest.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "download.lock"):
+            if not manifest.exists():
+                _download(repository, config, split, folder / "00000.parquet")
+                write_json(manifest, ["00000.parquet"])
+    try:
+        return pa.concat_tables(pq.read_table(folder / name) for name in json.loads(manifest.read_bytes()))
+    except (ValueError, FileNotFoundError) as error:
+        raise UserError(f"{folder} is damaged ({error}). Delete it, and it will be downloaded again.") from error
+
+
+def _download(repository: str, config: str, split: str, path: Path) -> None:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(repository, config, split=split)
+    except Exception as error:  # which types it raises depends on the client's HTTP library
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Could not download {repository} ({config}, {split}): {cause}\n"
+            "Check the connection and run this again, or bring your own conversations with --data."
+        ) from error
+    with atomic(path) as temporary:
+        rows.to_parquet(str(temporary))

@@ -1,0 +1,307 @@
+"""The cache, the orders, refinement, infilling and tool calls."""
+
+import itertools
+import threading
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import Stub, random_objective
+from pytest import approx
+
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.errors import UserError
+from nanochat.evals import decoding as quality
+from nanochat.model.cache import KVCache
+from nanochat.objectives.decoding import MASK, ORDERS, Job, Sampling
+from nanochat.objectives.scoring import Scoring, Span
+from nanochat.serve import terminal
+from nanochat.serve.calculator import calculate
+from nanochat.serve.engine import Engine, SettledText
+
+BYTES = Tokenizer.train([""], 265)
+WAYS = [*(("diffusion", {"order": order}) for order in ORDERS), ("diffusion", {"refine": 0.3}), ("ar", {})]
+EVERY_WAY = pytest.mark.parametrize(("name", "options"), WAYS, ids=str)
+
+
+def one_hot(tokens, vocab_size, certainty=1.0):
+    return certainty * np.eye(vocab_size)[tokens] + (1 - certainty) / vocab_size
+
+
+def revealed_by_pass(objective, job):
+    return [[event.position for event in update.events] for update in objective.decode([job])][1:]
+
+
+@torch.no_grad()
+def test_the_cache_gives_the_uncached_output_however_it_is_fed():
+    model, rng = random_objective("ar", seq_len=8, kv_heads=1).model, np.random.default_rng(0)
+    texts, cache, lengths = rng.integers(11, size=(3, 120)).tolist(), KVCache(model, 3, 120), np.zeros(3, int)
+    for step in range(25):  # one token or several, from a first input of one token to far past the windows
+        if step == 12:
+            cache.keep([2, 0])
+            texts, lengths = [texts[2], texts[0]], lengths[[2, 0]]
+        lengths += rng.integers(1, 5, len(texts)) if step else 1
+        for text, n, cached in zip(
+            texts, lengths, cache.last_hidden([t[:n] for t, n in zip(texts, lengths, strict=True)]), strict=True
+        ):
+            whole = model.hidden(torch.tensor([text[:n]]), model.layout(n, causal=True))
+            torch.testing.assert_close(cached, whole[0, -1], atol=1e-4, rtol=0)
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_batch_neighbours_change_nothing(name, options, temperature):
+    objective, sampling = random_objective(name, seq_len=64), Sampling(temperature, block=4, **options)
+    jobs = [Job([1, 2, 3], 11, sampling, stop=[7]), Job(list(range(10)) * 2, 6, sampling), Job([5], 9, sampling)]
+    together = [(update.tokens, update.passes) for update in objective.generate(jobs)]
+    assert together == [(update.tokens, update.passes) for job in jobs for update in objective.generate([job])]
+
+
+@EVERY_WAY
+def test_the_stream_keeps_its_promises(name, options):
+    objective, rng = random_objective(name, seq_len=32), np.random.default_rng(0)
+    for seed in range(25):
+        block, steps, limit = (int(n) for n in rng.integers(1, (9, 12, 20)))
+        job = Job([1, 2, 3, 4, 5], limit, Sampling(seed=seed, block=block, steps=steps, **options), stop=[0])
+        *_, last = updates = list(objective.decode([job]))
+        replayed = {}
+        for update in updates:
+            replayed |= {event.position: event.token for event in update.events}
+            assert update.tokens == [replayed.get(i, MASK) for i in range(len(update.tokens))]
+            assert update.tokens[: update.settled] == last.tokens[: update.settled]
+        assert [update.passes for update in updates] == list(range(len(updates)))
+        assert [update.settled for update in updates] == sorted(update.settled for update in updates)
+        assert last.settled == len(last.tokens) <= limit and set(last.tokens) <= set(range(1, 11))
+        assert last.finish == ("length" if len(last.tokens) == limit else "stop") and job.prompt == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("order", ["ancestral", "confidence", "threshold", "entropy"])
+def test_block_edges(order):
+    stub = Stub(5, lambda text: one_hot([1] * len(text), 5, 0.5))
+    [last] = stub.generate([Job([0] * 5, 6, Sampling(0, order=order, block=4))])
+    assert last.tokens == [1] * 6 and {len(text) for text in stub.inputs} == {9, 11}  # no filler past the limit
+    assert all(text[:5] == [0] * 5 for text in stub.inputs)
+
+
+def test_left_to_right_draws_from_what_chain_scores():
+    objective, prompt = random_objective("diffusion", seq_len=8), [1, 2, 3]
+    updates = list(objective.decode([Job(prompt, 30, Sampling(0, order="left-to-right"))]))
+    drawn = sum(np.log(event.confidence) for update in updates for event in update.events)
+    assert objective.log_probs([Span(np.array(prompt + updates[-1].tokens), 3)], Scoring()) == approx([drawn], abs=1e-3)
+    job = Job(prompt, 6, Sampling(order="left-to-right", block=8, steps=2))
+    assert revealed_by_pass(objective, job) == [[0, 1, 2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize("order", ["confidence", "threshold", "entropy"])
+@pytest.mark.parametrize(("temperature", "top_k"), [(0, 0), (0.01, 1)])
+def test_temperature_does_not_change_the_order(order, temperature, top_k):
+    stub = Stub(2, lambda text: [[0.5, 0.5], [0.6, 0.4], [0.1, 0.9]])
+    updates = list(stub.decode([Job([0], 2, Sampling(temperature, top_k, order=order))]))
+    assert [update.events for update in updates[1:]] == [[(1, 1, approx(0.9))], [(0, 0, approx(0.6))]]
+
+
+def test_each_order_reveals_what_it_says():
+    best = [0.5, 0.6, 0.999, 0.95, 0.7, 0.99, 0.8]  # entropies 0.69, 0.67, 0.008, 0.20, 0.61, 0.056, 0.50
+    stub = Stub(2, lambda text: [[p, 1 - p] for p in best])
+    job = Job([0], 6, Sampling(0))
+
+    def passes(**options):
+        return revealed_by_pass(stub, replace(job, sampling=Sampling(0, **options)))
+
+    assert passes(order="confidence", steps=3) == [[1, 4], [2, 5], [3, 0]]
+    assert passes(order="threshold") == [[1, 4, 2], [5], [3], [0]]
+    assert passes(order="entropy") == [[1, 4, 2], [5], [3], [0]]
+    best[3] = 0.98  # 0.008 + 0.056 + 0.098 is over the budget, so only the next one joins, and it is the largest
+    best[6] = 0.95
+    assert passes(order="entropy")[0] == [1, 4, 2] and passes(order="threshold")[0] == [1, 4, 2, 5]
+    assert len(passes(order="entropy", steps=2)) == 2
+
+
+def test_when_nothing_passes_the_threshold_one_mask_still_goes():
+    stub = Stub(4, lambda text: np.full((len(text), 4), 0.25))
+    for last in stub.generate([Job([0] * n, 8, Sampling(order="threshold")) for n in (1, 3)]):
+        assert last.passes == 8 and len(last.tokens) == 8 and MASK not in last.tokens
+
+
+@pytest.mark.parametrize("canvas", [32, 256])
+@pytest.mark.parametrize("order", [None, "confidence", "entropy"])
+def test_end_tokens_do_not_flood_the_answer(canvas, order):
+    end = BYTES.special["assistant_end"]
+
+    def probabilities(text):
+        """Surest of the end at the tail, and, like a real model, apt to put one more before an end that it sees."""
+        start = text.index(BYTES.special["assistant_start"]) + 1
+        wanted = [0] * start + list(b"hello") + [end] * canvas
+        return [
+            one_hot(end, 265, 0.99)
+            if text[i + 1 : i + 2] == [end]
+            else one_hot(wanted[i], 265, 0.6 if i < start + 5 else 0.95 + i / 1e4)
+            for i in range(len(text))
+        ]
+
+    engine = Engine("stub", Stub(265, probabilities), BYTES, is_chat=True)
+    [last] = engine.objective.generate(
+        [engine.prompt_job("hi", canvas, engine.sampling(temperature=0, block=canvas, order=order))]
+    )
+    assert (engine.text(last.tokens), last.finish) == ("hello", "stop")
+
+
+JOINT = {(0, 0, 0): 0.4, (1, 1, 1): 0.3, (0, 1, 1): 0.2, (1, 0, 0): 0.1}
+
+
+def true_conditionals(text):
+    table = np.zeros((len(text), 2))
+    for bits, probability in JOINT.items():
+        if all(token in (bit, 2) for token, bit in zip(text[1:], bits, strict=False)):
+            table[[1, 2, 3], bits] += probability
+    return table
+
+
+def distance_from_joint(**options):
+    n = 2000
+    updates = Stub(2, true_conditionals).generate([Job([0], 3, Sampling(seed=seed, **options)) for seed in range(n)])
+    drawn = Counter(tuple(update.tokens) for update in updates)
+    distance = sum(abs(drawn[bits] / n - JOINT.get(bits, 0)) for bits in itertools.product((0, 1), repeat=3)) / 2
+    return distance, max(update.passes for update in updates)
+
+
+def test_the_sampler_reproduces_a_known_joint_distribution():
+    distance, passes = distance_from_joint(steps=100)
+    assert distance < 0.035 and passes <= 3  # steps that reveal nothing are free
+    assert distance_from_joint(order="left-to-right")[0] < 0.035
+    assert distance_from_joint(steps=1)[0] > 0.4  # all at once, the bits are independent
+
+
+@pytest.mark.parametrize("refine", [0, 0.2])
+def test_the_visible_share_rises_evenly_with_or_without_refinement(refine):
+    stub = Stub(2, lambda text: np.full((len(text), 2), 0.5))
+    updates = list(stub.decode([Job([0], 1000, Sampling(block=1000, steps=5, refine=refine))]))
+    assert [sum(t != MASK for t in update.tokens) for update in updates] == approx(range(0, 1001, 200), abs=45)
+    hidden_again = [sum(event.token == MASK for event in update.events) for update in updates]
+    assert hidden_again == approx([refine * n for n in (0, 0, 200, 400, 600, 0)], abs=30 * bool(refine))
+    assert not refine or [update.settled for update in updates] == [0] * 5 + [1000]
+
+
+def test_top_k_top_p_and_temperature():
+    stub = Stub(4, lambda text: [[0.4, 0.3, 0.2, 0.1]] * len(text))
+
+    def shares(**options):
+        [last] = stub.generate([Job([0], 2000, Sampling(block=2000, steps=1, **options))])
+        return np.bincount(last.tokens, minlength=4) / 2000
+
+    assert shares(top_k=2) == approx([4 / 7, 3 / 7, 0, 0], abs=0.03)
+    assert shares(top_p=0.8) == approx([4 / 9, 3 / 9, 2 / 9, 0], abs=0.03)
+    assert shares(temperature=0.5) == approx(np.array([16, 9, 4, 1]) / 30, abs=0.03)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_infilling_pins_text_and_exact_length_pins_an_end(order):
+    stub = Stub(265, lambda text: [0.9 * one_hot(BYTES.bos, 265) + 0.1 * one_hot(ord("x"), 265)] * len(text))
+    engine = Engine("stub", stub, BYTES, is_chat=False)
+    job = engine.text_job("a", 99, engine.sampling(temperature=0, order=order, block=2))
+    [last] = stub.generate([engine.infill(job, engine.gaps([3, 1], ["b", "cd"]))])
+    assert engine.text(last.tokens) == "xxxbxcd" and all(
+        text[5] == ord("b") and text[7:] == list(b"cd") for text in stub.inputs
+    )
+    stub.inputs.clear()
+    [last] = stub.generate([engine.exactly(job, 5)])
+    assert engine.text(last.tokens) == "xxxxx" and all(text[7:] == [BYTES.bos] for text in stub.inputs)
+
+
+def test_what_a_model_cannot_do_is_refused():
+    ar, diffusion = (Engine(name, random_objective(name, 265), BYTES, False) for name in ("ar", "diffusion"))
+    for attempt, message in [
+        (lambda: ar.sampling(order="entropy"), "has no order"),
+        (lambda: ar.exactly(ar.text_job("", 4, Sampling()), 4), "has no length"),
+        (lambda: diffusion.sampling(order="entropy", refine=0.1), "extends the ancestral"),
+        (lambda: diffusion.sampling(temperature=float("nan")), "from 0 to 100"),
+        (lambda: diffusion.exactly(diffusion.text_job("abc", 4, Sampling()), 12), "take 17 tokens"),
+        (lambda: diffusion.text_job("x" * 16, 4, Sampling()), "context is 16"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            attempt()
+
+
+def scripted(name, call):
+    """A chat model that writes `call` to the calculator, then repeats its output after an "!"."""
+    special = BYTES.special
+
+    def script(text):
+        start = text.index(special["assistant_start"]) + 1
+        wanted = [*text[:start], special["python_start"], *call.encode(), special["python_end"]]
+        if special["output_end"] in text:
+            output = text[len(wanted) : text.index(special["output_end"]) + 1]
+            wanted += [*output, ord("!"), *output[1:-1]]
+        return wanted + [special["assistant_end"]] * 40
+
+    if name == "diffusion":
+        return Engine(name, Stub(265, lambda text: one_hot(script(text)[: len(text)], 265)), BYTES, True)
+    objective = random_objective("ar", 265, seq_len=64)
+    objective.reader = lambda jobs: (
+        lambda passes: [
+            torch.tensor(one_hot([script(each.tokens)[len(each.tokens)]], 265)).log() for each in passes.values()
+        ]
+    )
+    return Engine(name, objective, BYTES, True)
+
+
+@EVERY_WAY
+def test_the_calculator_in_any_thread(name, options):
+    replies = []
+
+    def ask(call, limit):
+        engine = scripted(name, call)
+        job = engine.prompt_job("?", limit, engine.sampling(**options | ({"block": 4} if options else {})))
+        stream = SettledText(engine, job)
+        replies.append(("".join(map(stream.take, engine.objective.decode([job]))), stream.finish))
+
+    for arguments in [("12*34", 40), ("1/0", 40), ("12*34", 9)]:
+        thread = threading.Thread(target=ask, args=arguments)
+        thread.start()
+        thread.join()
+    assert replies == [("<<12*34=408>>!408", "stop"), ("<<1/0>>", "stop"), ("<<12*34=4", "length")]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "9**9**9",
+        "9* *9",
+        "(" * 240 + "1" + ")" * 240,
+        "1+" * 400 + "1",
+        "''.__class__.count()",
+        "open('x').count('a')",
+        "1(2)",
+        "()",
+        "...",
+    ],
+)
+def test_the_calculator_refuses_all_else(expression):
+    assert calculate(expression) is None
+
+
+def test_settled_text_is_whole_characters_and_stops_where_told():
+    text = "é🌍 one, two, three"
+    engine = Engine(
+        "stub", Stub(265, lambda row: one_hot([0, *text.encode(), *[BYTES.bos] * 30][: len(row)], 265)), BYTES, False
+    )
+    job = engine.text_job("", 30, engine.sampling(order="left-to-right"))
+    for stop, expected in [([], text), ([", th", "zebra"], "é🌍 one, two"), (["three!"], text), (["é"], "")]:
+        stream, pieces = SettledText(engine, job, stop), []
+        for update in engine.objective.decode([job]):
+            pieces += [] if stream.finish else [stream.take(update)]
+        assert "".join(pieces) == expected and stream.finish == "stop"
+
+
+def test_entropy_exposes_a_sampler_that_repeats_itself():
+    judge = Engine("judge", Stub(265, lambda text: one_hot([7] * len(text), 265, 0.5)), BYTES, False)
+    varied = np.random.default_rng(0).integers(256, size=(4, 48)).tolist()
+    repeating, honest = quality.judge_texts(judge, [[7] * 48] * 4), quality.judge_texts(judge, varied)
+    assert repeating["perplexity"] == approx(2, rel=0.01) and honest["perplexity"] > 100
+    assert repeating["entropy"] == 0 and honest["entropy"] > 3
+
+
+def test_a_terminal_is_given_no_control_characters():
+    assert terminal.wrap("a\x1b[2J語語語\nb", 6) == ["a�[2J", "語語語", "b"]

@@ -1,0 +1,188 @@
+"""The page, in Chromium."""
+
+import os
+import shutil
+
+import pytest
+from echo_server import serve
+from playwright.sync_api import expect, sync_playwright
+
+LONG = "one two three four five six seven eight"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not path and not os.environ.get("CI"):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, server):
+    with browser.new_context() as context:
+        page, trouble = context.new_page(), []
+        page.on("pageerror", trouble.append)
+        page.on("request", lambda request: request.url.startswith(server[0]) or trouble.append(request.url))
+        page.goto(server[0])
+        expect(page.locator("#message")).to_be_focused()
+        yield page
+        assert trouble == []
+
+
+def send(page, text, wait=True):
+    page.fill("#message", text)
+    page.keyboard.press("Enter")
+    if wait:
+        expect(page.locator("#send")).to_be_visible(timeout=15_000)
+
+
+def test_masks_resolve_into_words_and_can_be_replayed(page):
+    page.select_option("#versus", "")
+    send(page, LONG, wait=False)
+    text = page.locator(".text")
+    page.wait_for_selector(".text:has(.mask):has(.written)")
+    expect(text).to_have_text(LONG)
+    expect(page.locator("#send")).to_be_visible()
+    assert page.locator(".mask").count() == 0
+    tints = page.locator(".written").evaluate_all("spans => spans.map(s => getComputedStyle(s).backgroundColor)")
+    assert len(set(tints)) > 3
+    page.locator(".replay input").press("Home")
+    expect(page.locator(".mask")).to_have_count(16)
+    page.locator(".replay input").press("End")
+    expect(text).to_have_text(LONG)
+
+
+def test_two_models_side_by_side_and_a_reload(page):
+    page.keyboard.type(f"{LONG}\n")
+    expect(page.locator("#stop")).to_be_visible()
+    expect(page.locator("#send")).to_be_visible(timeout=15_000)
+    for _ in range(2):
+        expect(page.locator(".reply h2")).to_have_text(["diffusion · plain MDLM", "ar · AR"])
+        expect(page.locator(".text")).to_have_text([LONG, LONG])
+        diffusion, ar = page.locator(".stats").all_inner_texts()
+        assert "39 tokens in 40 forward passes" in ar and "first text" in ar and "tokens/s" in ar
+        assert int(diffusion.split()[3]) <= 12
+        page.reload()
+    page.click("#new-chat")
+    page.reload()
+    expect(page.locator("#welcome")).to_be_visible()
+
+
+def test_stop_and_regenerate(page, server):
+    page.select_option("#versus", "")
+    send(page, "slow " * 70, wait=False)
+    page.wait_for_selector(".written")
+    page.keyboard.press("Escape")
+    expect(page.locator(".note")).to_have_text("Stopped.")
+    assert len(page.inner_text(".text")) < 200
+    page.fill("#max_tokens", "9")
+    page.click(".regenerate")
+    expect(page.locator(".text")).to_have_text("slow slow")
+    expect(page.locator(".note")).to_contain_text("Cut off")
+
+
+def test_a_new_chat_gets_none_of_the_old_reply(page):
+    send(page, "slow " * 70, wait=False)
+    page.wait_for_selector(".written")
+    page.click("#new-chat")
+    send(page, "fresh")
+    page.wait_for_timeout(400)
+    expect(page.locator(".text")).to_have_text(["fresh", "fresh"])
+    page.reload()
+    expect(page.locator(".text")).to_have_text(["fresh", "fresh"])
+
+
+def test_html_stays_text_and_code_gets_a_block(page):
+    html = '<img src=x onerror="document.title=1"><b>é🌍</b>'
+    expect(page.locator("#examples button")).to_have_text("<i>An example</i>")
+    send(page, f"{html}\n```html\n<script>alert(1)</script>\n```\nafter")
+    expect(page.locator(".text pre")).to_have_text(["<script>alert(1)</script>"] * 2)
+    for part in (".question", ".text"):
+        expect(page.locator(part).first).to_contain_text(html)
+    assert page.locator("main :is(img, b, i, script)").count() == 0 and "```" not in page.inner_text(".text")
+
+
+def test_selected_words_are_rewritten_by_mouse_or_keyboard(page):
+    page.select_option("#versus", "")
+    send(page, "one twö three")
+    page.click(".rewrite")
+    expect(page.locator(".note")).to_contain_text("Select some words")
+    page.locator(".text span", has_text="w").dblclick()
+    page.click(".rewrite")
+    expect(page.locator(".text")).to_have_text("one #### three")
+    expect(page.locator("#send")).to_be_visible()
+    page.evaluate("getSelection().removeAllRanges()")
+    page.locator(".text").focus()
+    for key in ("ArrowRight", "ArrowRight", "Shift+ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".text")).to_have_text("o## #### three")
+
+
+def test_infill_with_a_base_model(page, server):
+    page.click("#tab-infill")
+    expect(page.locator("#model")).to_have_value("base/diffusion")
+    for field, value in {"#before": "left", "#gap": "3", "#after": "right"}.items():
+        page.fill(field, value)
+    page.click("#fill")
+    expect(page.locator("#filled .text")).to_have_text("left### right")
+
+
+def test_only_controls_that_the_model_has_are_shown_and_sent(page, server):
+    page.select_option("#versus", "")
+    page.fill("#length", "5")
+    page.check("#refine")
+    send(page, LONG)
+    expect(page.locator(".text")).to_have_text("#####")
+    page.select_option("#model", "ar")
+    for control in ("#order", "#steps", "#block", "#refine", "#length"):
+        expect(page.locator(control)).to_be_hidden()
+    send(page, "plain")
+    expect(page.locator(".text").last).to_have_text("plain")
+    expect(page.locator(".rewrite").last).to_be_hidden()
+    send(page, "/temperature 0.3")
+    send(page, "/topk 999")
+    expect(page.locator("#notice")).to_have_text("topk must be from 0 to 200.")
+    expect(page.locator("#temperature")).to_have_value("0.3")
+
+
+def test_a_history_that_outgrows_the_context(page):
+    page.select_option("#versus", "")
+    page.fill("#steps", "1")
+    for letter in "abc":
+        send(page, letter * 90)
+    expect(page.locator(".note").last).to_contain_text("oldest 2 messages")
+    send(page, "d" * 600)
+    expect(page.locator(".note").last).to_contain_text("Shorten it")
+    send(page, "still here")
+    expect(page.locator(".text").last).to_have_text("still here")
+
+
+def test_phone_width_and_themes(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    send(page, "w" * 80)
+    assert page.evaluate("[document.documentElement, scroller].every(e => e.scrollWidth <= e.clientWidth)")
+    expect(page.locator("#settings")).to_be_hidden()
+    page.click("#toggle-settings")
+    colours = []
+    for theme in ("light", "dark"):
+        page.select_option("#theme", theme)
+        colours.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert colours == ["rgb(255, 255, 255)", "rgb(21, 22, 27)"]
+
+
+def test_the_page_asks_for_the_key(browser):
+    with serve(api_key="secret") as (address, _), browser.new_context() as context:
+        page = context.new_page()
+        page.goto(address)
+        page.fill("#key", "secret")
+        page.keyboard.press("Enter")
+        page.click("#examples button")
+        expect(page.locator(".text").first).to_have_text("<i>An example</i>")

@@ -1,0 +1,270 @@
+"""Fine-tuning: nanochat's numbers for AR, no leaks for diffusion, and the tasks."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, metrics, random_objective, read_json, torchrun, train
+from pytest import approx
+from safetensors.torch import load_file
+
+from nanochat.data import conversation, world_chat
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.errors import UserError
+from nanochat.model.gpt import IGNORE
+from nanochat.objectives.decoding import BLOCK, Sampling
+from nanochat.objectives.scoring import Scoring, Span
+from nanochat.runtime import Runtime
+from nanochat.serve.calculator import calculate
+from nanochat.serve.engine import Engine
+from nanochat.train import checkpoint, finetuning
+from nanochat.train.chat_loader import ChatLoader
+from scripts import chat_sft
+from tasks import custom, hub, standard
+
+BOTH = pytest.mark.parametrize("name", ["ar", "diffusion"])
+BYTES = Tokenizer.train([""], 265)
+END = BYTES.special["assistant_end"]
+
+
+def talk(*turns):
+    return [conversation.with_calls(message) for message in world_chat.Talk("", turns, False).messages()]
+
+
+def examples_of(messages, count=600, length=256, validation=False):
+    objective, (tokens, learned) = random_objective("diffusion", 265), conversation.render(BYTES, messages)
+    arrays = np.array(tokens), np.array(learned, bool)
+    return [
+        e
+        for seed in range(count)
+        for e in objective.chat_examples(*arrays, length, np.random.default_rng(seed), validation)
+    ]
+
+
+@pytest.fixture
+def chat_data(small):
+    world_chat.write_files(small / "chat", 400, seed=0)
+    return ["--data", str(small / "chat" / "train.jsonl"), "--eval-tokens=1024", "--init-lr-frac=0.2"]
+
+
+@pytest.mark.parametrize("clamped", [True, False])
+def test_ar_follows_nanochat(upstream, base, monkeypatch, clamped):
+    """One difference: nanochat's last learning rate is negative, and ours is 0. With theirs, the end matches too.
+
+    Our other mends (steps counted as steps, long conversations cut, one mean over micro-batches) do not touch this run.
+    """
+    expected, tensors = read_json(upstream / "sft.json"), load_file(upstream / "sft.safetensors")
+    if not clamped:
+        monkeypatch.setattr(finetuning, "lr_factor", lambda settings, progress: min(1, 2 * (1 - progress)))
+    run = chat_sft.prepare(expected["flags"].split(), CPU)
+    conversations, first = run.loader.conversations, expected["first_conversations"]
+    assert len(conversations) == expected["mixture_size"] and [conversations[i] for i in range(len(first))] == first
+    assert [group["initial_lr"] for group in run.optimizer.groups] == approx(expected["group_initial_lrs"], rel=1e-9)
+    model, seen, schedules, step = run.objective.model, [], [], run.optimizer.step
+    start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    model.register_forward_hook(lambda module, inputs, output: seen.append(inputs[:2]))
+    run.optimizer.step = lambda schedule, **rest: schedules.append(schedule._asdict()) or step(schedule, **rest)
+    run.train()
+
+    logged = metrics(base, "d4", "sft")
+    assert len(schedules) == len(expected["steps"])
+    for i, wanted in enumerate(expected["steps"]):
+        assert [part.tolist() for part in seen[i]] == [tensors["inputs"][i].tolist(), tensors["targets"][i].tolist()]
+        assert [logged[i]["train/loss_step"]] == approx(wanted.pop("micro_losses"), abs=1e-4)
+        assert schedules[i] == approx(wanted | {"lr_factor": max(0, wanted["lr_factor"])} if clamped else wanted)
+    if not clamped:
+        assert logged[-1]["val/bpb"] == approx(expected["val_bpb"], abs=1e-4)
+        for key, figures in expected["final"].items():
+            assert model.state_dict()[key].norm().item() == approx(figures["norm"], rel=1e-4)
+            assert (model.state_dict()[key] - start[key]).norm().item() == approx(figures["change_norm"], rel=3e-3)
+
+
+def test_the_calculator_follows_nanochat(upstream):
+    """One difference: nanochat refuses "direct" for containing "dir"."""
+    expected = {case["expression"]: case["output"] for case in read_json(upstream / "calculator.json")}
+    assert {text: calculate(text) for text in expected} == expected | {"'direct'.count('d')": "1"}
+
+
+@BOTH
+def test_only_the_assistants_tokens_are_scored_or_noised(name):
+    objective, shape = random_objective(name, 265), (4, 96)
+    conversations = [talk("UU", "aa<<bb=OO>>cc", "UU", "dd"), talk("U", "e")]
+    batch = next(ChatLoader(conversations, objective, BYTES, shape, 0, CPU))
+    written = {*b"abcde", END, BYTES.special["python_start"], BYTES.special["python_end"]}
+    assert set(batch.targets[batch.targets != IGNORE].tolist()) <= written and batch.weights.sum() > 0
+    assert (batch.inputs == BYTES.special["user_start"]).sum() > 2 * len(batch.inputs)  # rows hold several
+    masked = batch.inputs == 265
+    assert masked.any() == (name == "diffusion") and (batch.weights[~masked] == 0).all() == (name == "diffusion")
+    text = bytes(token for token in batch.inputs.flatten().tolist() if token < 256)
+    assert text.count(b"O") == 2 * (batch.inputs == BYTES.special["output_start"]).sum()
+
+
+def test_an_example_is_a_clean_prefix_and_one_canvas():
+    messages = talk("first", "aa<<bb=OO>>" + "c" * 40, "second", "dd")
+    tokens, learned = conversation.render(BYTES, messages)
+    starts = set()
+    for example in examples_of(messages):
+        start = int(np.flatnonzero(example.targets != IGNORE)[0])
+        end = learned.index(0, start) if 0 in learned[start:] else len(tokens)
+        canvas = (tokens[start:end] + [tokens[end - 1]] * 256)[: len(example.inputs) - start]
+        assert example.inputs[:start].tolist() == tokens[:start]
+        assert all(token in (265, wanted) for token, wanted in zip(example.inputs[start:], canvas, strict=True))
+        scored = example.targets[example.targets != IGNORE].tolist()
+        assert scored == canvas[: end - start + BLOCK]  # the real end token, and one block of filler at most
+        starts.add(start)
+    assert {i for i in range(1, len(tokens)) if learned[i] and not learned[i - 1]} < starts
+
+
+def test_the_canvas_size_says_nothing_of_the_replys_length():
+    def sizes(reply):
+        return np.array(
+            [len(e.inputs) - np.flatnonzero(e.targets != IGNORE)[0] for e in examples_of(talk("q", reply), 2000)]
+        )
+
+    short, long = sizes("a"), sizes("a" * 150)
+    assert short.mean() == approx(long.mean(), rel=0.05) and short.max() == long.max() > BLOCK
+    assert (short == BLOCK).mean() == approx((long == BLOCK).mean(), abs=0.05)
+
+
+@torch.no_grad()
+def test_examples_in_a_row_cannot_see_each_other():
+    objective = random_objective("diffusion", 265, seq_len=16)  # with windows too
+    batch = next(ChatLoader([talk("q" * n, "reply") for n in range(1, 9)], objective, BYTES, (1, 200), 0, CPU))
+    together, texts = objective.token_losses(batch)[0], batch.texts[0]
+    assert len(texts.unique()) > 2
+    for number in texts.unique():
+        alone = objective.token_losses(type(batch)(*(tensor[:, texts == number] for tensor in batch[:3])))
+        torch.testing.assert_close(together[texts == number], alone[0], atol=2e-3, rtol=1e-4)
+
+
+def test_validation_counts_every_reply_token_once_and_hides_the_length():
+    examples = examples_of(talk("q", "a" * 20 + "<<b=O>>c"), count=1, validation=True)
+    scored = np.concatenate([example.targets[example.targets != IGNORE] for example in examples])
+    assert Counter(scored[scored < 256].tolist()) == {ord("a"): 20, ord("b"): 1, ord("c"): 1}
+    for example in examples:
+        where = np.flatnonzero(example.targets != IGNORE)
+        assert len(example.inputs) == where[0] + BLOCK and (example.inputs[where[-1] + 1 :] == 265).all()
+        assert example.weights.sum() == approx(len(where))
+
+
+@BOTH
+def test_long_conversations_are_cut_and_useless_ones_skipped(name):
+    objective, useless = random_objective(name, 265), talk("q" * 100, "a")
+    loader = ChatLoader([talk("q", "a" * 500), useless], objective, BYTES, (2, 32), 0, CPU)
+    assert all((next(loader).targets != IGNORE).any(1).all() for _ in range(120))
+    with pytest.raises(UserError, match="No reply starts"):
+        next(ChatLoader([useless], objective, BYTES, (2, 32), 0, Runtime(rank=1, world_size=2)))
+
+
+def test_a_system_text_gives_the_same_prompt_in_training_and_chat():
+    messages = [{"role": "system", "content": "Be brief."}, *talk("q", "<<1+1=2>>two", "again", "ok")]
+    as_text = [*messages[:2], {"role": "assistant", "content": "<<1+1=2>>two"}, messages[3]]
+    job, _ = Engine("m", random_objective("ar", 265, seq_len=128), BYTES, True).chat_job(as_text, 8, Sampling())
+    assert job.prompt == conversation.render(BYTES, messages)[0][:-3]
+
+
+@BOTH
+def test_a_run_counts_steps_lowers_bpb_and_can_be_loaded(small, chat_data, name, capsys):
+    train(f"--objective={name}", "--max-seq-len=64")
+    chat_sft.main([*chat_data, "--num-iterations=20", "--total-batch-size=1024", "--sample-prompts", "Hi"])
+    saved = checkpoint.find(source="sft")
+    lines = metrics(small, saved.tag, "sft")
+    assert (saved.step, saved.objective) == (20, name) and lines[-1]["val/bpb"] < 0.9 * lines[0]["val/bpb"]
+    assert all(0 < line["train/lrm"] <= 1 for line in lines[:-1]) and 0 < saved.meta["supervised_tokens"] < 20 * 1024
+    assert "Supervised" in capsys.readouterr().out and Engine.load(saved, "sft", CPU).examples == ["Hi"]
+    for flags, message in [
+        ([], "already holds a run"),
+        (["--overwrite", "--device-batch-size=6", "--total-batch-size=1024"], "or --device-batch-size=4"),
+        (["--overwrite", "--total-batch-size=65536"], "would teach nothing"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            chat_sft.main([*chat_data, *flags])
+
+
+@BOTH
+def test_token_weights_do_not_depend_on_the_device_batch(small, chat_data, name):
+    train(f"--objective={name}", "--max-seq-len=64", "--depth=3")
+    results = []
+    for size in (1, 4):
+        chat_sft.main([*chat_data, "--num-iterations=2", f"--device-batch-size={size}", "--overwrite"])
+        results.append(checkpoint.find(source="sft").load(Tokenizer.load(), CPU))
+    span = Span(np.arange(20), 10)
+    assert results[0].log_probs([span], Scoring()) == approx(results[1].log_probs([span], Scoring()), abs=1e-3)
+
+
+def test_an_epoch_under_two_ranks_from_one_ranks_optimizer(small, chat_data):
+    train("--objective=diffusion", "--max-seq-len=64")
+    out = torchrun(2, "-m", "scripts.chat_sft", "--", *chat_data, "--total-batch-size=1024").stdout
+    factors = [line["train/lrm"] for line in metrics(small, "diffusion-d2", "sft")[:-1]]
+    assert "in 1.0" in out and factors == sorted(factors, reverse=True) and (factors[0], factors[-1]) == (1, 0)
+
+
+def test_own_conversations_are_split_by_question(tmp_path):
+    lines = [json.dumps({"Messages": talk(f"q{i % 50}", f"a{i}")}) for i in range(200)]
+    (tmp_path / "a.jsonl").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
+    splits = custom.sft_mixtures([str(tmp_path / "a.jsonl")], None)
+    train_questions, val_questions = ({split[i][0]["content"] for i in range(len(split))} for split in splits)
+    assert sum(map(len, splits)) == 200 and len(val_questions) == 2 and not train_questions & val_questions
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"chat": []}, "line 2 has no field messages. It has: chat"),
+        ({"messages": "hello"}, "line 2: A conversation must be a list"),
+        ({"messages": [{"from": "human", "value": "x"}]}, "each with a role and a content"),
+        ({"messages": talk("q", "a")[::-1]}, "line 2: Turn 1 has role 'assistant'"),
+        ({"messages": talk("q")}, "line 2: the conversation has no reply"),
+        ({"messages": talk("q", None)}, "content is not text"),
+    ],
+)
+def test_a_bad_conversation_is_named(tmp_path, record, message):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps({'messages': talk('q', 'a')})}\n{json.dumps(record)}")
+    with pytest.raises(UserError, match=message):
+        custom.read([str(tmp_path / "a.jsonl")])
+
+
+def test_every_task_reads_its_real_rows(shared, base):
+    folders = {"SmolTalk": "conversations", "ARC-Easy": "arc_easy", "ARC-Challenge": "arc_challenge"}
+    for name, (repository, config, _) in standard.TASKS.items():
+        folder = base / "task_data" / repository.replace("/", "--") / config / "test"
+        folder.mkdir(parents=True)
+        shutil.copyfile(
+            shared / "data" / "chat" / folders.get(name, name.lower()) / "test.parquet", folder / "00000.parquet"
+        )
+        (folder / "manifest.json").write_text('["00000.parquet"]')
+        task = standard.Task(name, "test", limit=150)
+        for messages in (task[i] for i in range(len(task))):
+            assert sum(conversation.render(BYTES, messages, None)[1]) > 1
+            if "ARC" in name or name == "MMLU":
+                assert f"={messages[1]['content']}\n" in messages[0]["content"]
+
+
+def test_a_task_is_fetched_once_into_nanochats_layout(base, tmp_path, monkeypatch):
+    import datasets
+
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "q", "answer": "2*3=<<2*3=6>>6\n#### 6"}))
+    asked = []
+
+    def local(repository, config, split):
+        asked.append((repository, config, split))
+        return datasets.Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=str(tmp_path))
+
+    monkeypatch.setattr(datasets, "load_dataset", local)
+    assert len(hub.read_table("openai/gsm8k", "main", "train")) == 1
+    parts = [(part["type"], part["text"]) for part in standard.Task("GSM8K", "train")[0][1]["content"]]
+    assert parts == [("text", "2*3="), ("python", "2*3"), ("python_output", "6"), ("text", "6\n#### 6")]
+    assert asked == [("openai/gsm8k", "main", "train")]
+    assert read_json(base / "task_data/openai--gsm8k/main/train/manifest.json") == ["00000.parquet"]
+
+
+def test_the_demos_questions_are_held_out():
+    tuning, test = world_chat.questions(seed=0)
+    assert len(test) >= 200 and not {t.turns[-2:] for t in tuning} & {t.turns[-2:] for t in test}
+    asked = set()
+    for messages in world_chat.conversations(20_000, seed=0):
+        asked |= {(q["content"], a["content"][0]["text"]) for q, a in zip(messages[::2], messages[1::2], strict=True)}
+    assert not asked & {(t.turns[-2], t.turns[-1].partition("<<")[0]) for t in tuning + test}
