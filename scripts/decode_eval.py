@@ -1,7 +1,7 @@
 """Measure quality against forward passes, for one or more ways of decoding.
 
-Chat models answer --questions, a JSONL file of conversations that end with the right reply (and may have a `kind`).
-Base models continue validation documents, and a --judge model scores the result.
+Chat models answer --questions: conversations that end with the right reply, and may have a `kind`. Base models
+continue validation documents. With --judge, a model scores the text; without it, replies must be exactly right.
 
 python -m scripts.decode_eval d3 diffusion-d3 -i sft --questions test.jsonl -t 0
 python -m scripts.decode_eval diffusion-d4 --judge d4 --ways order=entropy order=ancestral,steps=4,refine=0.1
@@ -9,6 +9,7 @@ python -m scripts.decode_eval diffusion-d4 --judge d4 --ways order=entropy order
 
 import argparse
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ def build_parser() -> Parser:
     add("-i", "--source", choices=tuple(checkpoint.SOURCES), default="base", help="the training stage to load from")
     add("--ways", nargs="+", type=way, default=[], metavar="WAY", help="for diffusion; by default its default")
     add("--questions", metavar="FILE", help="for chat models")
-    add("--judge", metavar="TAG", help="for base models: the base model that scores their text")
-    add("--samples", type=positive, default=128, help="texts to continue")
+    add("--judge", metavar="TAG", help="a model of the same source, to score the texts")
+    add("--samples", type=positive, default=128, help="texts to judge")
     add("-m", "--max-tokens", type=positive, default=64, help="the most tokens to write")
     add("-t", "--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     add("-k", "--top-k", type=natural, default=50, help="draw from this many likeliest tokens; 0 is all")
@@ -64,13 +65,14 @@ def read_questions(file: str) -> list[tuple[str, list[Message]]]:
     return list(zip(kinds, conversations, strict=True))
 
 
-def chat_table(results: dict[str, dict[str, Any]], kinds: list[str]) -> Table:
+def exact_table(results: dict[str, dict[str, Any]], kinds: list[str]) -> Table:
     names = sorted(set(kinds))
     rows = []
     for label, result in results.items():
         accuracy = result["accuracy"]
         cells = [f"{result['kinds'][name]:.0%}" for name in names]
-        cells += [f"{accuracy:.1%} ± {math.sqrt(accuracy * (1 - accuracy) / len(kinds)):.1%}"]
+        wary = (accuracy * len(kinds) + 1) / (len(kinds) + 2)  # so that 100% is not given an error of 0
+        cells += [f"{accuracy:.1%} ± {math.sqrt(wary * (1 - wary) / len(kinds)):.1%}"]
         cells += [f"{result['ended']:.0%}", f"{result['tokens_a_pass']:.2f}"] if "ended" in result else ["", ""]
         rows.append([label, *cells])
     counts = ["questions", *(str(kinds.count(name)) for name in names), str(len(kinds)), "", ""]
@@ -78,40 +80,46 @@ def chat_table(results: dict[str, dict[str, Any]], kinds: list[str]) -> Table:
     return Table(["", *names, "all", "ended", "tokens a pass"], [[counts], rows], [note])
 
 
-def base_table(results: dict[str, dict[str, Any]], judge: str) -> Table:
+def judged_table(results: dict[str, dict[str, Any]], judge: str) -> Table:
     rows = [
         [label, f"{r['tokens_a_pass']:.2f}" if "tokens_a_pass" in r else ""]
-        + [f"{r['perplexity']:.1f} ± {r['perplexity_standard_error']:.1f}", f"{r['entropy']:.2f}"]
+        + [f"{r['perplexity']:.1f} ± {r['perplexity_standard_error']:.1f}", f"{r['entropy']:.2f}", f"{r['length']:.1f}"]
         for label, r in results.items()
     ]
     note = f"Perplexity is under {judge}, ± one standard error. Low entropy (nats a token) is repetitive text."
-    return Table(["", "tokens a pass", "perplexity", "entropy"], [rows], [note])
+    return Table(["", "tokens a pass", "perplexity", "entropy", "length"], [rows], [note])
 
 
 @command
 def main(argv: list[str] | None) -> None:
     args = build_parser().parse(argv)
     is_chat = args.source != "base"
-    if (bool(args.questions), bool(args.judge)) != (is_chat, not is_chat):
+    if bool(args.questions) != is_chat or not (is_chat or args.judge):
         raise UserError("Give --questions with -i sft, or --judge with -i base.")
+    questions = read_questions(args.questions) if is_chat else []
     with runtime.start(args.device_type) as this:
-        engines = [Engine.load(checkpoint.find(tag, source=args.source), args.source, this) for tag in args.tags]
-        if is_chat:
-            questions = read_questions(args.questions)
+        models = {
+            tag: Engine.load(checkpoint.find(tag, source=args.source), args.source, this)
+            for tag in filter(None, [*args.tags, args.judge])
+        }
+        if not args.judge:
             results = {"commonest answer": decoding.commonest_answer(questions)}
         else:
-            judge = Engine.load(checkpoint.find(args.judge), "base", this)
-            texts = decoding.openings(judge, args.samples, args.max_tokens)
-            results = {"the real text": decoding.judge_texts(judge, texts)}
-        for tag, engine in zip(args.tags, engines, strict=True):
+            judge = models[args.judge]
+            real = decoding.real_texts(judge, questions, args.samples, args.max_tokens)
+            results = {"the real text": decoding.judge_texts(judge, [(job.prompt, text) for job, text in real])}
+        for tag in args.tags:
+            engine = models[tag]
             for options in (engine.objective.controls and args.ways) or [{}]:
                 sampling = engine.sampling(temperature=args.temperature, top_k=args.top_k, seed=args.seed, **options)
                 label = " ".join([tag, *(f"{name}={value}" for name, value in options.items())])
-                if is_chat:
-                    results[label] = decoding.answer(engine, questions, args.max_tokens, sampling)
+                if args.judge:
+                    jobs = [replace(job, sampling=sampling) for job, _ in real]
+                    results[label] = decoding.write_for_judge(engine, judge, jobs)
                 else:
-                    results[label] = decoding.continue_texts(engine, judge, texts, sampling)
-    print((chat_table(results, [kind for kind, _ in questions]) if is_chat else base_table(results, args.judge)).text())
+                    results[label] = decoding.answer(engine, questions, args.max_tokens, sampling)
+    kinds = [kind for kind, _ in questions]
+    print((judged_table(results, args.judge) if args.judge else exact_table(results, kinds)).text())
     if args.json:
         write_json(Path(args.json), results)
 

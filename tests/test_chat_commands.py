@@ -62,3 +62,7 @@ def test_decode_eval(chatty, tmp_path, capsys):
     decode_eval.main([*common, "-i", "sft", f"--questions={chatty / 'chat' / 'tuning.jsonl'}"])
     results = read_json(tmp_path / "out")
     assert results["commonest answer"]["kinds"]["long reply"] == pytest.approx(1 / 3) and results["d2"]["accuracy"] == 0
+    decode_eval.main(
+        [*common, "-i", "sft", f"--questions={chatty / 'chat' / 'tuning.jsonl'}", "--judge=d2", "--samples=4"]
+    )
+    assert all(result["perplexity"] == pytest.approx(512, rel=0.2) for result in read_json(tmp_path / "out").values())

@@ -297,8 +297,8 @@ def test_settled_text_is_whole_characters_and_stops_where_told():
 
 def test_entropy_exposes_a_sampler_that_repeats_itself():
     judge = Engine("judge", Stub(265, lambda text: one_hot([7] * len(text), 265, 0.5)), BYTES, False)
-    varied = np.random.default_rng(0).integers(256, size=(4, 48)).tolist()
-    repeating, honest = quality.judge_texts(judge, [[7] * 48] * 4), quality.judge_texts(judge, varied)
+    varied = [([7], text) for text in np.random.default_rng(0).integers(256, size=(4, 48)).tolist()]
+    repeating, honest = quality.judge_texts(judge, [([7], [7] * 48)] * 4), quality.judge_texts(judge, varied)
     assert repeating["perplexity"] == approx(2, rel=0.01) and honest["perplexity"] > 100
     assert repeating["entropy"] == 0 and honest["entropy"] > 3
 

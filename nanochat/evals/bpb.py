@@ -75,9 +75,13 @@ def left_to_right(
     spans = [Span(tokens[row, : i + 1], int(i)) for row, i in zip(*np.unravel_index(chosen, tokens.shape), strict=True)]
     pairs = zip(objective.log_probs(spans, Scoring("chain")), sizes[tokens.flat[chosen]].tolist(), strict=True)
     log_probs, n_bytes = np.array(sum(runtime.gather(list(pairs)), [])).T
-    bits = -log_probs / math.log(2)
-    value = bits.sum() / n_bytes.sum()
-    return float(value), float(np.linalg.norm(bits - value * n_bytes) / n_bytes.sum())  # the error of a ratio of sums
+    return ratio_of_sums(-log_probs / math.log(2), n_bytes)
+
+
+def ratio_of_sums(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
+    """With its standard error, for independent pairs."""
+    ratio = above.sum() / below.sum()
+    return float(ratio), float(np.linalg.norm(above - ratio * below) / below.sum())
 
 
 def unigram(train_rows: Tensor, val_rows: Tensor, tokenizer: Tokenizer, runtime: Runtime) -> float:

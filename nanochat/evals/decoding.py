@@ -1,9 +1,10 @@
-"""What a way of decoding buys for its forward passes: right replies from a chat model, likely text from a base one."""
+"""What a way of decoding buys for its forward passes: exactly right replies, or text that a judge finds likely."""
 
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from nanochat.data import shards
 from nanochat.data.conversation import Message
 from nanochat.errors import UserError
+from nanochat.evals.bpb import ratio_of_sums
 from nanochat.objectives.base import Objective
 from nanochat.objectives.decoding import Job, Sampling, Update
 from nanochat.objectives.scoring import Scoring, Span
@@ -59,32 +61,46 @@ def _by_kind(questions: list[tuple[str, list[Message]]], right: list[bool]) -> d
     return {"kinds": {str(kind): hits[kinds == kind].mean() for kind in np.unique(kinds)}, "accuracy": hits.mean()}
 
 
-def openings(engine: Engine, count: int, n_tokens: int) -> list[list[int]]:
-    """The starts of validation documents: a prompt, and the `n_tokens` that really follow it."""
-    size = PROMPT_TOKENS + n_tokens
-    documents = map(engine.tokenizer.encode_document, shards.documents("val"))
-    found = list(itertools.islice((tokens[:size] for tokens in documents if len(tokens) >= size), count))
-    if len(found) < max(count, 2):
-        raise UserError(f"{len(found)} validation documents have {size} tokens. Lower --max-tokens or --samples.")
+def real_texts(
+    engine: Engine, questions: list[tuple[str, list[Message]]], count: int, n_tokens: int
+) -> list[tuple[Job, list[int]]]:
+    """Jobs, each with the text that really follows its prompt: from the questions, or else validation documents."""
+
+    def replies() -> Iterator[tuple[Job, list[int]]]:
+        for _, messages in questions:
+            with suppress(UserError):  # too long for the context
+                job, _ = engine.chat_job(messages[:-1], n_tokens, Sampling())
+                yield job, engine.tokenizer.encode(messages[-1]["content"])[:n_tokens]
+
+    def openings() -> Iterator[tuple[Job, list[int]]]:
+        for tokens in map(engine.tokenizer.encode_document, shards.documents("val")):
+            if len(tokens) >= PROMPT_TOKENS + n_tokens:  # these jobs have no stop token, so all texts are as long
+                yield Job(tokens[:PROMPT_TOKENS], n_tokens, Sampling()), tokens[PROMPT_TOKENS:][:n_tokens]
+
+    found = list(itertools.islice(replies() if questions else openings(), count))
+    if len(found) < count:
+        raise UserError(f"Only {len(found)} texts are of a suitable length. Lower --samples or --max-tokens.")
     return found
 
 
-def continue_texts(engine: Engine, judge: Engine, texts: list[list[int]], sampling: Sampling) -> dict[str, Any]:
-    """Every sample has the same length: the end of a document does not stop it."""
-    jobs = [Job(text[:PROMPT_TOKENS], len(text) - PROMPT_TOKENS, sampling) for text in texts]
+def write_for_judge(engine: Engine, judge: Engine, jobs: list[Job]) -> dict[str, Any]:
     updates = list(generate(engine.objective, jobs))
-    samples = [job.prompt + update.tokens for job, update in zip(jobs, updates, strict=True)]
+    samples = [(job.prompt, update.tokens) for job, update in zip(jobs, updates, strict=True)]
     return judge_texts(judge, samples) | {"tokens_a_pass": _tokens_a_pass(updates)}
 
 
-def judge_texts(judge: Engine, texts: list[list[int]]) -> dict[str, Any]:
-    """Perplexity alone rewards repeating one phrase. The entropy of each sample's own tokens exposes that."""
-    log_probs = judge.objective.log_probs([Span(np.array(text), PROMPT_TOKENS) for text in texts], Scoring())
-    losses = -np.array(log_probs) / (len(texts[0]) - PROMPT_TOKENS)
-    shares = (np.unique(text[PROMPT_TOKENS:], return_counts=True)[1] / (len(text) - PROMPT_TOKENS) for text in texts)
-    perplexity = math.exp(losses.mean())
+def judge_texts(judge: Engine, samples: list[tuple[list[int], list[int]]]) -> dict[str, Any]:
+    """Of (prompt, text) pairs. Perplexity alone rewards repeating one phrase, which each text's entropy exposes."""
+    spans = [Span(np.array(prompt + text), len(prompt)) for prompt, text in samples if text]
+    if len(spans) < 2:
+        raise UserError("Fewer than two texts came out, which is too few to judge. Raise --samples.")
+    texts = [span.tokens[span.start :] for span in spans]
+    nats, lengths = -np.array(judge.objective.log_probs(spans, Scoring())), np.array([len(text) for text in texts])
+    loss, error = ratio_of_sums(nats, lengths)
+    shares = (np.unique(text, return_counts=True)[1] / len(text) for text in texts)
     return {
-        "perplexity": perplexity,
-        "perplexity_standard_error": perplexity * losses.std(ddof=1) / math.sqrt(len(texts)),
+        "perplexity": math.exp(loss),
+        "perplexity_standard_error": math.exp(loss) * error,
         "entropy": np.mean([-(share * np.log(share)).sum() for share in shares]),
+        "length": lengths.sum() / len(samples),
     }

@@ -76,7 +76,7 @@ class Service:
         if engine is None:
             raise HTTPException(404, f"There is no such model. {suggest(str(body.model)[:100], engines)}")
         given = body.model_dump(include=set(Generation.model_fields) - {"model"}, exclude_none=True)
-        options = {**self.defaults, "seed": random.getrandbits(31), **given}
+        options = {**self.defaults, "seed": random.randrange(10**6), **given}
         return engine, options.pop("max_tokens"), engine.sampling(**options)
 
     def frames(self, request: Request, engine: Engine, job: Job) -> AsyncIterator[Frame]:
