@@ -84,7 +84,7 @@ class Parser(argparse.ArgumentParser):
         config = read_config(args.config)
         table = config.get(self.name, {})
         if self.name == "base_eval":  # so that it gives the figures of the config's table
-            table = {k: v for k, v in config.get("compare", {}).items() if k.replace("_", "-") != "no-bpb"} | table
+            table = {k: v for k, v in config.get("compare", {}).items() if k != "only"} | table
         common = {key: value for key, value in table.items() if not isinstance(value, dict)}
         self.set_defaults(**self._table_defaults(common, f"{args.config}, [{self.name}]"))
         special = {

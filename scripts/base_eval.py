@@ -4,6 +4,7 @@ python -m scripts.base_eval --model-tag=diffusion-d12 --max-per-task=100
 python -m scripts.base_eval --hf-path=openai-community/gpt2
 """
 
+import argparse
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from nanochat.errors import UserError, command, suggest
 from nanochat.evals import bpb, evaluation, samples, subject
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.table import spreadsheet_safe
-from nanochat.files import base_dir, json_digest, write_json, write_text
+from nanochat.files import base_dir, write_json, write_text
 from nanochat.flags import Parser, comma_list
 from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.base import Objective
@@ -42,7 +43,7 @@ def core_csv(core: dict[str, Any]) -> str:
     return "".join(f"{label:<35}, {row[1]:<10}, {row[2]:<10}\n" for label, row in zip(labels, rows, strict=True))
 
 
-def report_results(name: str, report: dict[str, Any]) -> None:
+def report_results(name: str, report: dict[str, Any], args: argparse.Namespace) -> None:
     if figures := report.get("bpb"):
         for split in evaluation.SPLITS:
             print(f"{split} bpb: {bpb.show(figures[split], figures['is_bound'])}")
@@ -50,10 +51,7 @@ def report_results(name: str, report: dict[str, Any]) -> None:
     if core := report.get("core"):
         parts = ["base_model", re.sub(r"[^\w.-]+", "-", name)]
         parts += [f"{report['step']:06d}"] if "step" in report else []
-        # A quick look must not replace the full result.
-        parts += [] if core["max_per_task"] == -1 else [f"max{core['max_per_task']}"]
-        parts += [] if core["name"] == "CORE" else [f"tasks-{json_digest(list(core['tasks']))[:6]}"]
-        parts += [] if core["scoring"] == "chain" else [core["scoring"]]
+        parts += evaluation.variant(args)
         path = base_dir() / "base_eval" / f"{'_'.join(parts)}.csv"
         write_text(path, core_csv(core))
         items = sum(task["n"] for task in core["tasks"].values())
@@ -80,7 +78,7 @@ def main(argv: list[str] | None) -> None:
         report = work.run()
         if this.rank > 0:
             return
-        report_results(model.name, report)
+        report_results(model.name, report, args)
         if "sample" in args.eval and isinstance(model.scorer, Objective) and model.tokenizer:
             prompted = samples.complete(model.scorer, model.tokenizer, None)
             report["samples"] = [*prompted, *samples.unprompted(model.scorer, model.tokenizer)]

@@ -19,7 +19,7 @@ def build_parser() -> Parser:
     parser = Parser("compare", __doc__)
     parser.add_argument("tags", nargs="*", metavar="TAG", help="models, at their last step")
     parser.add_argument("--hf-path", nargs="+", default=[], metavar="MODEL", help="Hugging Face causal models to add")
-    parser.add_argument("--no-bpb", action="store_true", help="score the tasks alone, which needs no shards")
+    parser.add_argument("--only", choices=("tasks", "bpb"), help="leave out the other, and need none of its data")
     evaluation.add_flags(parser)
     return parser
 
@@ -31,22 +31,23 @@ def main(argv: list[str] | None) -> None:
     if not names or len(set(names)) < len(names):
         raise UserError("Name each model once, as in `compare d12 diffusion-d12`.")
     checkpoints = [checkpoint.find(tag) for tag in args.tags]
-    bundle = open_bundle(args.eval_bundle, args.tasks)
+    bundle = None if args.only == "bpb" else open_bundle(args.eval_bundle, args.tasks)
     with runtime.start(args.device_type) as this:
         models = [subject.from_checkpoint(saved, this) for saved in checkpoints]
         models += [subject.from_hugging_face(path, this) for path in args.hf_path]
-        work = [evaluation.Evaluation(model, args, bundle, not args.no_bpb, this) for model in models]
+        work = [evaluation.Evaluation(model, args, bundle, args.only != "tasks", this) for model in models]
         this.print("Estimated cost:")
         for each in work:
             this.print(f"  {each.estimate()}")
         reports = {name: each.run() for name, each in zip(names, work, strict=True)}
         if this.rank > 0:
             return
-    comparison.add_differences(bundle, reports, [each.correct() for each in work])
+    if bundle:
+        comparison.add_differences(bundle, reports, [each.correct() for each in work])
     table = comparison.make_table(bundle, reports)
     print(f"\n{table.text()}\n")
-    parts = ["compare", *names] + ([] if args.scoring == "chain" else [args.scoring])
-    stem = base_dir() / "base_eval" / re.sub(r"[^\w.-]+", "-", "_".join(parts))[:150]
+    parts = ["compare", *names, *filter(None, [args.only]), *evaluation.variant(args)]
+    stem = base_dir() / "base_eval" / re.sub(r"[^\w.-]+", "-", "_".join(parts))[-200:]
     write_text(Path(f"{stem}.csv"), table.csv())
     write_text(Path(f"{stem}.md"), table.markdown())
     print(f"Written to {stem}.csv and .md")

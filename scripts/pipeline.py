@@ -35,7 +35,11 @@ class Pipeline:
             self.config,
             *([f"--device-batch-size={args.device_batch_size}"] if args.device_batch_size else []),
         ]
-        self.tasks = [f"--eval-bundle={self.bundle_path}"] if self.bundle_path else []
+        self.train_tasks = [f"--eval-bundle={self.bundle_path}"] if self.bundle_path else []
+        # A run on the user's own text downloads nothing.
+        self.has_tasks = bool(self.bundle_path) or not args.data or (base_dir() / "eval_bundle").exists()
+        self.table_tasks = self.train_tasks if self.has_tasks else ["--only=bpb"]
+        self.train_tasks += [] if self.has_tasks else ["--core-metric-every=-1"]
 
         self.tokenizer = Tokenizer.load() if tokenizer_path().exists() else None
         wanted = tok_train.build_parser().parse([self.config]).vocab_size
@@ -56,13 +60,14 @@ class Pipeline:
             f"Train the tokenizer: {self.vocab_size} tokens", bool(self.tokenizer), python("tok_train", self.config)
         )
         tags = [plan.settings.tag for plan in plans]
-        evaluation = compare.build_parser().parse(tags + self.flags + self.tasks)
+        evaluation = compare.build_parser().parse(tags + self.flags + self.table_tasks)
         table = Stage(
             "Compare the models, reusing saved results",
             False,
-            torchrun(self.ranks, "compare", *tags, *self.flags, *self.tasks),
+            torchrun(self.ranks, "compare", *tags, *self.flags, *self.table_tasks),
         )
-        self.stages = [self._tasks(evaluation), first_data, tokenizer, *more_data, *map(self._training, plans), table]
+        self.stages = [self._tasks(evaluation)] if self.has_tasks else []
+        self.stages += [first_data, tokenizer, *more_data, *map(self._training, plans), table]
         self.has_chat = bool(args.chat_data) or not args.data
         self.stages += self._chat(plans) if self.has_chat else []
         # Models that can infill come first, and their base models last, for the page's infill tab.
@@ -78,7 +83,7 @@ class Pipeline:
         return flags
 
     def _plan(self, objective: str) -> Plan:
-        settings = Settings.from_flags(base_train.build_parser().parse(self._run_flags(objective) + self.tasks))
+        settings = Settings.from_flags(base_train.build_parser().parse(self._run_flags(objective) + self.train_tasks))
         return make_plan(settings, self.vocab_size)
 
     def _choose_ranks(self, plans: list[Plan]) -> int:
@@ -138,7 +143,7 @@ class Pipeline:
 
     def _training(self, plan: Plan) -> Stage:
         settings = plan.settings
-        flags = self._run_flags(settings.objective) + self.tasks
+        flags = self._run_flags(settings.objective) + self.train_tasks
         saved = checkpoint.newest(checkpoint.tag_dir(settings.tag))
         if saved:
             _refuse_other_run(saved, settings.differences(saved.meta.get("user_config", {})))

@@ -73,8 +73,10 @@ def main(argv: list[str] | None) -> None:
         print(f"{number}. {stage.title}{' (done already)' if stage.done else ''}")
         if stage.argv and not stage.done:
             print(f"     {shlex.join(stage.argv)}")
+    if not pipeline.has_tasks:
+        print("CORE is skipped, to download nothing. To add it, pass --eval-bundle PATH, or run `compare` afterwards.")
     if not pipeline.has_chat:
-        print("Fine-tuning is skipped, so that --data needs no download. To add it, pass --chat-data FILE.")
+        print("Fine-tuning is skipped, to download nothing. To add it, pass --chat-data FILE.")
     if args.dry_run:
         return
     started = time.perf_counter()

@@ -35,7 +35,8 @@ def _download(repository: str, config: str, split: str, path: Path) -> None:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Could not download {repository} ({config}, {split}): {cause}\n"
-            "Check the connection and run this again, or bring your own conversations with --data."
+            "Check the connection and try again, or bring your own conversations: "
+            "chat_sft --data, or speedrun --chat-data."
         ) from error
     with atomic(path) as temporary:
         rows.to_parquet(str(temporary))

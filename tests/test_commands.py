@@ -229,6 +229,7 @@ def test_own_text_skips_fine_tuning_unless_there_are_conversations(tmp_path, cap
     speedrun.main(flags)
     out = capsys.readouterr().out
     assert "scripts.chat_sft" not in out and "pass --chat-data" in out
+    assert "Download" not in out and "--only=bpb" in out and "pass --eval-bundle" in out
     world_chat.write_files(tmp_path, 50, seed=0)
     speedrun.main([*flags, f"--chat-data={tmp_path / 'train.jsonl'}"])
     assert capsys.readouterr().out.count(f"--data {tmp_path / 'train.jsonl'}") == 2

@@ -92,6 +92,8 @@ def test_left_to_right_draws_from_what_chain_scores():
     assert objective.log_probs([Span(np.array(prompt + updates[-1].tokens), 3)], Scoring()) == approx([drawn], abs=1e-3)
     job = Job(prompt, 6, Sampling(order="left-to-right", block=8, steps=2))
     assert revealed_by_pass(objective, job) == [[0, 1, 2, 3], [4, 5]]
+    job = Job(prompt, 6, Sampling(order="left-to-right", steps=3), template=[MASK] * 6)
+    assert revealed_by_pass(objective, job) == [[0, 1], [2, 3], [4, 5]]
 
 
 @pytest.mark.parametrize("order", ["confidence", "threshold", "entropy"])
@@ -305,3 +307,12 @@ def test_entropy_exposes_a_sampler_that_repeats_itself():
 
 def test_a_terminal_is_given_no_control_characters():
     assert terminal.wrap("a\x1b[2J語語語\nb", 6) == ["a�[2J", "語語語", "b"]
+
+
+def test_a_calculator_call_is_known_from_the_words_around_it():
+    engine = scripted("diffusion", "1+1")
+    [last] = engine.objective.generate([engine.prompt_job("?", 40, engine.sampling())])
+    assert (
+        engine.text([t for t, inside in zip(last.tokens, engine.in_call(last.tokens), strict=True) if not inside])
+        == "!2"
+    )

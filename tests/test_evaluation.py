@@ -144,7 +144,7 @@ def test_the_table_says_how_each_number_was_made(small, tmp_path, capsys):
         sum(a > b for a, b in pairs),
         sum(a < b for a, b in pairs),
     ]
-    stem = small / "base_eval" / "compare_d2_diffusion-d2_bound"
+    stem = small / "base_eval" / "compare_d2_diffusion-d2_max8_bound"
     rows = {row[0]: row for row in csv.reader(io.StringIO(stem.with_suffix(".csv").read_text()))}
     assert rows["validation bpb"][4:6] == [f"{diffusion['bpb']['val']:.4f}", "upper bound"]
     assert rows["demo_stories"][3] == "prompts over context" and rows["demo_sums"][1] == "8"
@@ -162,7 +162,7 @@ def test_saved_results_are_reused_until_anything_changes(small, monkeypatch):
         return bool(scored)
 
     assert is_scored_anew() and not is_scored_anew()
-    compare.main(["diffusion-d2", "--no-bpb", "--tasks=demo_sums", "--max-per-task=4"])
+    compare.main(["diffusion-d2", "--only=tasks", "--tasks=demo_sums", "--max-per-task=4"])
     assert not scored
     assert is_scored_anew("--max-per-task=5") and is_scored_anew("--scoring=bound")
     assert is_scored_anew("--scoring=bound", "--draws=2")
@@ -214,3 +214,11 @@ def test_text_stays_text_in_csv_and_markdown():
     assert list(csv.reader(io.StringIO(table.csv())))[1] == ["'@x|<b>_y_z", "3", "-0.5000", "0.1000"]
     assert ",'=SUM(A1)," in table.csv()
     assert r"| @x\|\<b\>\_y_z |" in replace(table, notes=["n"]).markdown()
+
+
+def test_a_table_of_bpb_alone_needs_no_tasks(small, capsys):
+    train()
+    train("--objective=diffusion")
+    compare.main(["d2", "diffusion-d2", *QUICK_EVAL, "--only=bpb", "--eval-bundle=nowhere"])
+    out = capsys.readouterr().out
+    assert "left-to-right bpb" in out and "tasks won" not in out

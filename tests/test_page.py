@@ -186,3 +186,19 @@ def test_the_page_asks_for_the_key(browser):
         page.keyboard.press("Enter")
         page.click("#examples button")
         expect(page.locator(".text").first).to_have_text("<i>An example</i>")
+
+
+def test_a_reload_in_mid_reply_keeps_what_there_was(page):
+    send(page, "slow " * 70, wait=False)
+    page.wait_for_selector(".written")
+    page.reload()
+    expect(page.locator(".note")).to_have_text(["Stopped.", "Stopped."])
+    assert page.locator(".written").count() > 0
+
+
+def test_rewriting_in_a_code_block_keeps_its_fence(page):
+    page.select_option("#versus", "")
+    send(page, "```\nab cd\n```")
+    page.locator(".text pre span").first.dblclick()
+    page.click(".rewrite")
+    expect(page.locator(".text pre")).to_have_text("## cd")

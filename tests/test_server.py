@@ -214,3 +214,9 @@ def crowd(http, process):
         memory.append(process.memory_info().rss / 2**20)
     print("MiB after each round:", memory)
     assert memory[-1] < memory[0] + 20
+
+
+def test_old_turns_make_room_for_an_exact_length(http):
+    turns = [{"role": role, "content": "a" * 100} for role in ("user", "assistant", "user")]
+    start, *_, end = events(http.post("/api/generate", json={"messages": turns, "length": 300, "steps": 1}))
+    assert (start["dropped"], end["written"]) == (2, 300)

@@ -92,7 +92,7 @@ def test_the_calculator_follows_nanochat(upstream):
 def test_only_the_assistants_tokens_are_scored_or_noised(name):
     objective, shape = random_objective(name, 265), (4, 96)
     conversations = [talk("UU", "aa<<bb=OO>>cc", "UU", "dd"), talk("U", "e")]
-    batch = next(ChatLoader(conversations, objective, BYTES, shape, 0, CPU))
+    batch = next(ChatLoader(conversations, objective, BYTES, shape, 0, CPU).endless())
     written = {*b"abcde", END, BYTES.special["python_start"], BYTES.special["python_end"]}
     assert set(batch.targets[batch.targets != IGNORE].tolist()) <= written and batch.weights.sum() > 0
     assert (batch.inputs == BYTES.special["user_start"]).sum() > 2 * len(batch.inputs)  # rows hold several
@@ -132,7 +132,9 @@ def test_the_canvas_size_says_nothing_of_the_replys_length():
 @torch.no_grad()
 def test_examples_in_a_row_cannot_see_each_other():
     objective = random_objective("diffusion", 265, seq_len=16)  # with windows too
-    batch = next(ChatLoader([talk("q" * n, "reply") for n in range(1, 9)], objective, BYTES, (1, 200), 0, CPU))
+    batch = next(
+        ChatLoader([talk("q" * n, "reply") for n in range(1, 9)], objective, BYTES, (1, 200), 0, CPU).endless()
+    )
     together, texts = objective.token_losses(batch)[0], batch.texts[0]
     assert len(texts.unique()) > 2
     for number in texts.unique():
@@ -153,10 +155,32 @@ def test_validation_counts_every_reply_token_once_and_hides_the_length():
 @BOTH
 def test_long_conversations_are_cut_and_useless_ones_skipped(name):
     objective, useless = random_objective(name, 265), talk("q" * 100, "a")
-    loader = ChatLoader([talk("q", "a" * 500), useless], objective, BYTES, (2, 32), 0, CPU)
+    loader = ChatLoader([talk("q", "a" * 500), useless], objective, BYTES, (2, 32), 0, CPU).endless()
     assert all((next(loader).targets != IGNORE).any(1).all() for _ in range(120))
-    with pytest.raises(UserError, match="No reply starts"):
-        next(ChatLoader([useless], objective, BYTES, (2, 32), 0, Runtime(rank=1, world_size=2)))
+    with pytest.raises(UserError, match="No training conversation has a reply"):
+        ChatLoader([useless], objective, BYTES, (2, 32), 0, CPU)
+    # A rank whose own share is useless gets padding, and does not wait or fail.
+    unlucky = ChatLoader([talk("q", "a"), useless], objective, BYTES, (2, 32), 0, Runtime(rank=1, world_size=2))
+    for batch in [*unlucky.epoch(), next(unlucky.endless())]:
+        loss, count = objective.loss(batch)
+        assert (loss, count) == (0, 0)
+
+
+def test_an_epoch_of_own_data_trains_on_every_conversation(small, tmp_path):
+    train("--max-seq-len=64")
+    conversations = [talk(f"Who is {'Mia ' * (i % 9)}{i}?", "Ana.") for i in range(47)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in conversations))
+    run, seen = (
+        chat_sft.prepare(["--data", str(tmp_path / "a.jsonl"), "--val-data", str(tmp_path / "a.jsonl")], CPU),
+        [],
+    )
+    run.objective.model.register_forward_hook(
+        lambda _, inputs, losses: losses.requires_grad and seen.append(inputs[0]) or None
+    )
+    run.train()
+    text = run.tokenizer.decode(torch.cat(seen).flatten().tolist())
+    assert [text.count(each[0]["content"]) for each in conversations] == [1] * 47
+    assert len(run.validation) == run.steps and all(line["train/lrm"] > 0 for line in metrics(small, "d2", "sft")[:-1])
 
 
 def test_a_system_text_gives_the_same_prompt_in_training_and_chat():
@@ -178,7 +202,6 @@ def test_a_run_counts_steps_lowers_bpb_and_can_be_loaded(small, chat_data, name,
     for flags, message in [
         ([], "already holds a run"),
         (["--overwrite", "--device-batch-size=6", "--total-batch-size=1024"], "or --device-batch-size=4"),
-        (["--overwrite", "--total-batch-size=65536"], "would teach nothing"),
     ]:
         with pytest.raises(SystemExit, match=message):
             chat_sft.main([*chat_data, *flags])
@@ -199,7 +222,9 @@ def test_an_epoch_under_two_ranks_from_one_ranks_optimizer(small, chat_data):
     train("--objective=diffusion", "--max-seq-len=64")
     out = torchrun(2, "-m", "scripts.chat_sft", "--", *chat_data, "--total-batch-size=1024").stdout
     factors = [line["train/lrm"] for line in metrics(small, "diffusion-d2", "sft")[:-1]]
-    assert "in 1.0" in out and factors == sorted(factors, reverse=True) and (factors[0], factors[-1]) == (1, 0)
+    assert (
+        "on 2 x cpu" in out and factors == sorted(factors, reverse=True) and factors[0] == 1 and 0 < factors[-1] < 0.1
+    )
 
 
 def test_own_conversations_are_split_by_question(tmp_path):

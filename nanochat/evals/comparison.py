@@ -11,6 +11,7 @@ from nanochat.evals.bundle import Bundle
 from nanochat.evals.table import Table
 
 Report = dict[str, Any]  # as Evaluation.run returns it
+Part = tuple[list[list[list[str]]], list[str]]  # sections of rows, and their notes
 
 
 def add_differences(bundle: Bundle, reports: dict[str, Report], correct: list[list[np.ndarray]]) -> None:
@@ -32,62 +33,75 @@ def _epochs(report: Report) -> str:
     return f"≤ {report['epochs_begun']}" if report.get("epochs_begun") else "?"
 
 
-def make_table(bundle: Bundle, reports: dict[str, Report]) -> Table:
+def make_table(bundle: Bundle | None, reports: dict[str, Report]) -> Table:
     first, *others = reports
     models = list(reports.values())
+    header = ["", "items", *reports, *(f"{name} − {first}" for name in others if bundle)]
+    heading = [
+        _row("recipe", models, lambda r: r["recipe"]),
+        _row("tokens", models, lambda r: units.count(r["tokens"]) if r.get("tokens") else "?"),
+        _row("epochs", models, _epochs),
+        _row("training FLOPs", models, lambda r: f"{r['training_flops']:.2e}" if r.get("training_flops") else "?"),
+        _row("context", models, lambda r: str(r["context"])),
+        *([_row("scoring", models, lambda r: r["core"]["method"])] if bundle else []),
+    ]
+    loss_sections, loss_notes = _losses(models)
+    task_sections, task_notes = _tasks(bundle, models) if bundle else ([], [])
+    sections = [heading, *loss_sections, *task_sections]
+    padded = [[row + [""] * (len(header) - len(row)) for row in section] for section in sections]
+    return Table(header, padded, task_notes + loss_notes)
+
+
+def _row(label: str, models: list[Report], cell: Callable[[Report], str]) -> list[str]:
+    return [label, "", *map(cell, models)]
+
+
+def _losses(models: list[Report]) -> Part:
+    measured = [report for report in models if "bpb" in report]
+    if not measured:
+        return [], []
 
     def row(label: str, cell: Callable[[Report], str]) -> list[str]:
-        return [label, "", *map(cell, models), *[""] * len(others)]
+        return _row(label, models, lambda report: cell(report["bpb"]) if "bpb" in report else "n/a")
 
-    def bpb_row(label: str, cell: Callable[[Report], str]) -> list[str]:
-        return row(label, lambda report: cell(report["bpb"]) if "bpb" in report else "n/a")
+    rows = [
+        row("validation bpb", lambda b: bpb.show(b["val"], b["is_bound"])),
+        row("left-to-right bpb", lambda b: f"{b['chain']:.4f} ± {b['chain_standard_error']:.4f}"),
+        row("unigram bpb", lambda b: f"{b['unigram']:.4f}"),
+    ]
+    how = measured[0]["bpb"]
+    notes = [
+        f"bpb is on {units.count(how['tokens'])} validation tokens ({how['ranks']} rank(s), seed {how['seed']}). "
+        f"≤ marks an upper bound. Left-to-right bpb is on {how['chain_positions']} of them, ± one standard error."
+    ]
+    if how["distinct_share"] < 0.9:
+        notes.append(
+            f"Only about {how['distinct_share']:.0%} of those tokens are not repeats, so the text says less than "
+            "its size and the standard errors suggest."
+        )
+    if len({report["context"] for report in measured}) > 1:
+        notes.append("The contexts differ, so bpb is on different rows and cannot be compared between them.")
+    return [rows], notes
 
-    def score_row(label: str, items: int, key: str, results: list[Report]) -> list[str]:
+
+def _tasks(bundle: Bundle, models: list[Report]) -> Part:
+    def row(label: str, items: int, key: str, results: list[Report]) -> list[str]:
         scores = [f"{result[key]:.4f}{'*' if result.get('over_context') else ''}" for result in results]
         gaps = ["{value:+.4f} ± {margin:.4f}".format(**result["difference"]) for result in results[1:]]
         return [label, str(items), *scores, *gaps]
 
-    heading = [
-        row("recipe", lambda r: r["recipe"]),
-        row("tokens", lambda r: units.count(r["tokens"]) if r.get("tokens") else "?"),
-        row("epochs", _epochs),
-        row("training FLOPs", lambda r: f"{r['training_flops']:.2e}" if r.get("training_flops") else "?"),
-        row("context", lambda r: str(r["context"])),
-        row("scoring", lambda r: r["core"]["method"]),
-    ]
-    losses = [
-        bpb_row("validation bpb", lambda b: bpb.show(b["val"], b["is_bound"])),
-        bpb_row("left-to-right bpb", lambda b: f"{b['chain']:.4f} ± {b['chain_standard_error']:.4f}"),
-        bpb_row("unigram bpb", lambda b: f"{b['unigram']:.4f}"),
-    ]
     results = {task.label: [r["core"]["tasks"][task.label] for r in models] for task in bundle.tasks}
-    tasks = [score_row(label, cells[0]["n"], "centered", cells) for label, cells in results.items()]
+    tasks = [row(label, cells[0]["n"], "centered", cells) for label, cells in results.items()]
     items = sum(cells[0]["n"] for cells in results.values())
-    totals = [score_row(bundle.score_name, items, "score", [r["core"] for r in models])]
-    totals += [row("tasks won", lambda r: str(r["core"]["wins"]))] if others else []
-
+    totals = [row(bundle.score_name, items, "score", [r["core"] for r in models])]
     notes = ["Scores are centred accuracies: 0 is guessing, 1 is perfect."]
-    if others:
+    if len(models) > 1:
+        totals.append(_row("tasks won", models, lambda r: str(r["core"]["wins"])))
         notes.append(
             "A difference is paired by item, with a 95% interval for the choice of items (not of training seeds). "
             "A tied task is won by no one."
         )
     if any(cell["over_context"] for cells in results.values() for cell in cells):
         notes.append("* Some of this task's prompts are longer than the context that the model was trained on.")
-    measured = [r for r in models if "bpb" in r]
-    if measured:
-        how = measured[0]["bpb"]
-        notes.append(
-            f"bpb is on {units.count(how['tokens'])} validation tokens ({how['ranks']} rank(s), seed {how['seed']}). "
-            f"≤ marks an upper bound. Left-to-right bpb is on {how['chain_positions']} of them, ± one standard error."
-        )
-        if how["distinct_share"] < 0.9:
-            notes.append(
-                f"Only about {how['distinct_share']:.0%} of those tokens are not repeats, so the text says less than "
-                "its size and the standard errors suggest."
-            )
-    if len({r["context"] for r in measured}) > 1:
-        notes.append("The contexts differ, so bpb is on different rows and cannot be compared between them.")
     notes.append(f"Baselines: the bundle's eval_meta_data.csv, SHA-256 {bundle.baselines_sha256[:12]}.")
-    header = ["", "items", *reports, *(f"{name} − {first}" for name in others)]
-    return Table(header, [heading, *([losses] if measured else []), tasks, totals], notes)
+    return [tasks, totals], notes

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nanochat.data import shards
-from nanochat.data.conversation import Message
+from nanochat.data.conversation import Message, render, with_calls
 from nanochat.errors import UserError
 from nanochat.evals.bpb import ratio_of_sums
 from nanochat.objectives.base import Objective
@@ -67,10 +68,11 @@ def real_texts(
     """Jobs, each with the text that really follows its prompt: from the questions, or else validation documents."""
 
     def replies() -> Iterator[tuple[Job, list[int]]]:
-        for _, messages in questions:
+        for _, messages in random.Random(0).sample(questions, len(questions)):
             with suppress(UserError):  # too long for the context
                 job, _ = engine.chat_job(messages[:-1], n_tokens, Sampling())
-                yield job, engine.tokenizer.encode(messages[-1]["content"])[:n_tokens]
+                tokens, _ = render(engine.tokenizer, [messages[-2], with_calls(messages[-1])], None)
+                yield job, tokens[tokens.index(engine.tokenizer.special["assistant_start"]) + 1 : -1][:n_tokens]
 
     def openings() -> Iterator[tuple[Job, list[int]]]:
         for tokens in map(engine.tokenizer.encode_document, shards.documents("val")):
@@ -91,6 +93,8 @@ def write_for_judge(engine: Engine, judge: Engine, jobs: list[Job]) -> dict[str,
 
 def judge_texts(judge: Engine, samples: list[tuple[list[int], list[int]]]) -> dict[str, Any]:
     """Of (prompt, text) pairs. Perplexity alone rewards repeating one phrase, which each text's entropy exposes."""
+    forced = judge.tokenizer.special["output_start"]  # no model is trained to predict the calculator, so stop there
+    samples = [(prompt, list(itertools.takewhile(lambda token: token != forced, text))) for prompt, text in samples]
     spans = [Span(np.array(prompt + text), len(prompt)) for prompt, text in samples if text]
     if len(spans) < 2:
         raise UserError("Fewer than two texts came out, which is too few to judge. Raise --samples.")

@@ -16,6 +16,7 @@ from nanochat.evals import bpb, core
 from nanochat.evals.bundle import Bundle, Task
 from nanochat.evals.store import Entry
 from nanochat.evals.subject import Subject
+from nanochat.files import json_digest
 from nanochat.flags import comma_list, positive, positive_or_all
 from nanochat.objectives.base import Objective
 from nanochat.objectives.scoring import SCORING_METHODS, Query, Scoring
@@ -36,6 +37,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--device-batch-size", type=positive, default=32, help="rows a pass for bpb")
     add("--device-type", choices=DEVICE_TYPES, default="", help="by default the first present of cuda, mps and cpu")
     add("--json", metavar="FILE", help="also write the figures here")
+
+
+def variant(args: argparse.Namespace) -> list[str]:
+    """Words for a result's file name, so that a quick look does not replace the full result."""
+    words = [] if args.max_per_task == -1 else [f"max{args.max_per_task}"]
+    words += [f"tasks-{json_digest(args.tasks)[:6]}"] if args.tasks else []
+    return words if args.scoring == "chain" else [*words, args.scoring]
 
 
 class Evaluation:

@@ -28,6 +28,8 @@ def fill_block(draft: Draft, predict: Predict) -> Writing:
     if sampling.order == "ancestral":
         yield from _ancestral(draft, block, steps, predict)
     elif sampling.order == "left-to-right":
+        if job.template:  # the masks left get fewer, and the pace must not
+            a_step = math.ceil((size := min(sampling.block, job.template.count(MASK))) / (sampling.steps or size))
         leftmost = [position for position in block[:a_step] if position < job.max_tokens]
         draft.draw(leftmost, (yield from predict(leftmost)))
     else:

@@ -18,6 +18,7 @@ from nanochat.train.checkpoint import Checkpoint
 UNIVERSAL = ("temperature", "top_k", "top_p", "seed")
 # A calculator call is shown as <<expression=result>>, which is also how `conversation.split_calls` reads it.
 SPELLINGS = {"python_start": b"<<", "python_end": b">>", "output_start": b"=", "output_end": b">>"}
+SPELLINGS |= dict.fromkeys(("assistant_end", "bos"), "∎".encode())  # filler, seen only while a text is being written
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,11 @@ class Engine:
             )
         return Job(prompt, max_tokens, sampling, stop=(self.tokenizer.bos, self.tokenizer.special["assistant_end"]))
 
-    def chat_job(self, messages: list[Message], max_tokens: int, sampling: Sampling) -> tuple[Job, int]:
-        """Reply to the last message. Also returns how many of the oldest messages had to go, to leave it room."""
+    def chat_job(self, messages: list[Message], max_tokens: int, sampling: Sampling, exact: int = 0) -> tuple[Job, int]:
+        """Reply to the last message. Also returns how many of the oldest messages had to go, to leave it room.
+
+        If the reply will be pinned to a length, that is `exact`.
+        """
         if not messages or messages[-1]["role"] != "user":
             raise UserError("The last message must be the user's. Add one.")
         if not self.is_chat:  # it knows no turns
@@ -73,7 +77,7 @@ class Engine:
         system = messages[:1] if messages[0]["role"] == "system" else []
         turns = [conversation.with_calls(message) for message in messages[len(system) :]]
         conversation.check(system + turns)
-        room = self.context - min(max_tokens, self.context // 4)
+        room = self.context - (exact + 1 if exact else min(max_tokens, self.context // 4))
         job, dropped = None, 0
         for first in range(len(turns) - 1, -1, -2):
             prompt = conversation.reply_prompt(self.tokenizer, system + turns[first:])
@@ -82,8 +86,8 @@ class Engine:
             job, dropped = replace(self.text_job("", max_tokens, sampling), prompt=prompt), first
         if job is None:
             raise UserError(
-                f"That message takes {len(prompt)} tokens. The most is {room}, which leaves room for a reply "
-                f"in {self.name}'s context of {self.context}. Shorten it."
+                f"That message takes {len(prompt)} tokens. The most is {max(0, room)}, which leaves room for a reply "
+                f"in {self.name}'s context of {self.context}. Shorten it{' or the reply' if exact else ''}."
             )
         return replace(job, tool=Tool(self.tokenizer.special["python_end"], self._calculate)), dropped
 
@@ -128,6 +132,15 @@ class Engine:
         return (
             [] if result is None else [special["output_start"], *self.tokenizer.encode(result), special["output_end"]]
         )
+
+    def in_call(self, tokens: Sequence[int]) -> list[bool]:
+        """Which tokens are part of a calculator call or its output."""
+        special, inside, flags = self.tokenizer.special, False, []
+        for token in tokens:
+            opens = token in (special["python_start"], special["output_start"])
+            flags.append(inside or opens)
+            inside = flags[-1] and token not in (special["python_end"], special["output_end"])
+        return flags
 
     def pieces(self, tokens: Sequence[int]) -> list[bytes | None]:
         """How each token is shown. A mask is None."""

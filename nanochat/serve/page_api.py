@@ -40,7 +40,8 @@ def routes(service: Service) -> APIRouter:
         if body.messages is None:
             job, dropped = engine.text_job(body.prompt, max_tokens, sampling), 0
         else:
-            job, dropped = engine.chat_job(checked_messages(body.messages), max_tokens, sampling)
+            exact = len(body.template or ()) or body.length or 0
+            job, dropped = engine.chat_job(checked_messages(body.messages), max_tokens, sampling, exact)
         if body.template is not None:
             job = engine.infill(job, body.template, body.closed)
         elif body.length and body.suffix is not None:
@@ -50,15 +51,15 @@ def routes(service: Service) -> APIRouter:
 
         async def events(frames: AsyncIterator[Frame]) -> AsyncIterator[dict[str, Any]]:
             yield {"seed": sampling.seed, "dropped": dropped}
-            shown: list[tuple[int, bytes | None]] = []
+            shown: list[tuple[int, bytes | None, bool]] = []
             async for update, seconds, _ in frames:
                 # Bytes, not text: a token can be part of a character. Only what changed is sent.
-                now = list(zip(update.tokens, engine.pieces(update.tokens), strict=True))
+                now = list(zip(update.tokens, engine.pieces(update.tokens), engine.in_call(update.tokens), strict=True))
                 confidence = {event.position: round(event.confidence, 3) for event in update.events}
                 changes = [
-                    [i, token, list(piece or b""), confidence.get(i)]
-                    for i, (token, piece) in enumerate(now)
-                    if shown[i : i + 1] != [(token, piece)] or i in confidence
+                    [i, token, list(piece or b""), confidence.get(i), in_call]
+                    for i, (token, piece, in_call) in enumerate(now)
+                    if shown[i : i + 1] != [now[i]] or i in confidence
                 ]
                 shown = now
                 written = sum(token != MASK for token in new_tokens(job, update.tokens))

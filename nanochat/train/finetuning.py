@@ -1,6 +1,7 @@
 """Supervised fine-tuning (SFT): a base model learns to write the assistant's side of conversations."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 from nanochat import units
 from nanochat.data.conversation import Conversations
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.errors import UserError
 from nanochat.evals import bpb
 from nanochat.files import file_digest
 from nanochat.objectives.base import Batch
@@ -53,25 +53,28 @@ class FineTuning(Run):
         self.micro_batches = count_micro_batches(batch_size, *shape, runtime.world_size)
         objective = base.load(tokenizer, runtime)
         self.loader = ChatLoader(train, objective, tokenizer, shape, settings.seed, runtime)
-        self.waiting = [next(self.loader) for _ in range(self.micro_batches + 1)]  # a step's batches, and one more
-        self.epochs = 0.0
-        if settings.num_iterations == -1 and max(runtime.gather(self.loader.epochs)) >= 1:
-            raise UserError(
-                f"The {len(train)} conversations fill less than two steps of {batch_size} tokens, so one epoch would "
-                "teach nothing. Lower --total-batch-size and --device-batch-size, or set --num-iterations."
-            )
-        n_batches = bpb.count_batches(settings.eval_tokens, *shape, runtime.world_size, "--eval-tokens")
         validation = ChatLoader(val, objective, tokenizer, shape, bpb.SEED, runtime, validation=True)
-        self.validation = list(itertools.islice(validation, n_batches))
+        n_batches = bpb.count_batches(settings.eval_tokens, *shape, runtime.world_size, "--eval-tokens")
+        steps = settings.num_iterations if settings.num_iterations > 0 else None
+        self.batches, val_batches = self.loader.endless(), validation.endless()
+        if settings.data:  # it may be small, so every conversation must count, and count once
+            steps = steps or math.ceil(max(runtime.gather(sum(1 for _ in self.loader.epoch()))) / self.micro_batches)
+            self.loader.used = 0
+            self.batches = itertools.chain.from_iterable(map(self.loader.epoch, itertools.count()))
+            val_batches = validation.epoch()
+        self.validation = list(itertools.islice(val_batches, n_batches))
+        self.waiting = list(itertools.islice(self.batches, self.micro_batches + 1))  # a step's batches, and one more
+        self.epochs = 0.0
 
         rates = (values["embedding_lr"], values["unembedding_lr"], values["matrix_lr"], Settings.scalar_lr)
-        steps = settings.num_iterations if settings.num_iterations > 0 else None
         named = replace(settings, model_tag=base.tag, model_step=base.step, objective=base.objective)
         super().__init__(named, base.tag, objective, tokenizer, LearningRates(*rates), batch_size, steps, runtime)
         self.decay = base.load_optimizer(self.optimizer) if settings.load_optimizer and base.optimizer_paths() else 0.0
         for group in self.optimizer.groups:
             group["initial_lr"] *= settings.init_lr_frac
         runtime.print(f"{len(train)} conversations to train on, {len(val)} to validate on")
+        if steps and steps < 10 and settings.num_iterations == -1:
+            runtime.print("So few steps teach little. For more, lower --total-batch-size or set --num-iterations.")
 
     def progress(self, step: int) -> float:
         return step / self.steps if self.steps else self.epochs
@@ -84,7 +87,7 @@ class FineTuning(Run):
         return iter(batches), Schedule(factor, 0.85 + 0.1 * min(step / 300, 1), self.decay)
 
     def prefetch(self) -> int:
-        self.waiting += itertools.islice(self.loader, self.micro_batches)
+        self.waiting += itertools.islice(self.batches, self.micro_batches)
         return int(self.epochs) + 1
 
     def validate(self, step: int, last: bool) -> float | None:
@@ -95,7 +98,7 @@ class FineTuning(Run):
         if last and self.runtime.rank == 0:
             print(
                 f"Supervised {units.count(self.scored_tokens)} of the {units.count(step * self.batch_size)} tokens "
-                f"in {self.epochs:.2f} epoch(s)"
+                f"in about {self.epochs:.1f} epoch(s)"
             )
             engine = Engine(self.base.tag, self.objective, self.tokenizer, is_chat=True)
             for prompt in self.settings.sample_prompts or ():

@@ -18,6 +18,7 @@ const server = await describeServer().catch((error) => {
 const modelNamed = (name) => server.models.find((model) => model.name === name);
 const stored = JSON.parse(localStorage.getItem(STORE)) ?? {};
 let turns = stored.turns ?? []; // {question, replies: [data]}
+for (const data of turns.flatMap((turn) => turn.replies)) data.stopped ||= !data.error && !data.frames.at(-1)?.finish;
 let running = null; // the AbortController of the work in hand
 
 function save() {
@@ -86,7 +87,8 @@ async function run(work) {
 function showBusy(busy) {
   const hadFocus = document.activeElement === $("stop");
   [$("send").hidden, $("stop").hidden] = [busy, !busy];
-  for (const button of document.querySelectorAll(".actions button, #fill")) button.disabled = busy;
+  [$("fill").hidden, $("stop-fill").hidden] = [busy, !busy];
+  for (const button of document.querySelectorAll(".actions button")) button.disabled = busy;
   if (hadFocus) $("message").focus();
 }
 
@@ -217,9 +219,10 @@ $("settings").onchange = () => (showSettings(), save());
 $("tab-chat").onclick = () => showTab("chat");
 $("tab-infill").onclick = () => showTab("infill");
 $("new-chat").onclick = () => (newChat(), save());
-$("stop").onclick = () => running.abort();
+$("stop").onclick = $("stop-fill").onclick = () => running.abort();
 $("toggle-settings").onclick = ({ target }) => (target.ariaExpanded = String(target.ariaExpanded !== "true"));
 document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+addEventListener("pagehide", () => $("send").hidden && save());
 showTab("chat");
 turns.forEach(addTurn);
 $("message").focus();

@@ -1,12 +1,12 @@
 // One reply's card: it streams in, can be replayed, and offers to be rewritten.
 
 import { generate } from "./api.js";
-import { MASK, draw, plainText, selectByKey, selectedPositions, tokensAt } from "./text.js";
+import { draw, maskSelection, plainText, selectByKey, tokensAt } from "./text.js";
 
-const FRAME_MS = 110; // a small model is done in a blink, so its passes are shown no faster than this
+const FRAME_MS = 110; // a small model is done in a blink, so its passes are slowed down to be seen
 const LONGEST_SHOW_MS = 2500;
 
-// `data` is what is stored: {model, lead, frames, seed, dropped, error, stopped, ended}.
+// `data` is what is stored: {model, lead, frames, seed, dropped, error, stopped, cut, ended}.
 export function replyText(data) {
   return plainText(tokensAt(data.frames, data.frames.length));
 }
@@ -20,7 +20,7 @@ export class Reply {
     this.part("h2").textContent = model ? `${model.name} · ${model.recipe}` : data.model;
     this.part("input").oninput = (event) => this.show(event.target.valueAsNumber);
     this.part(".text").onkeydown = (event) => {
-      if (event.key === "Enter") this.part(".rewrite").click();
+      if (event.key === "Enter" && !this.part(".rewrite").hidden) this.part(".rewrite").click();
       else selectByKey(this.part(".text"), event);
     };
     this.part(".regenerate").hidden = !regenerate || !model;
@@ -28,9 +28,9 @@ export class Reply {
     this.part(".rewrite").hidden = !model?.controls.includes("infill");
     this.part(".rewrite").onmousedown = (event) => event.preventDefault(); // keeps the selection
     this.part(".rewrite").onclick = () => {
-      const chosen = this.step === this.last ? selectedPositions(this.part(".text")) : [];
-      if (chosen.length) rewrite(tokensAt(data.frames, this.last).map(({ token }, i) => (chosen.includes(i) ? MASK : token)));
-      else this.part(".note").textContent = "Select some words of the finished reply first.";
+      const template = this.step === this.last && maskSelection(this.part(".text"), tokensAt(data.frames, this.last));
+      if (template) rewrite(template);
+      else this.part(".note").textContent = "Select some words of the finished reply first, outside any calculator call.";
     };
     this.show(this.last);
   }

@@ -1,14 +1,14 @@
 // From a reply's frames to its words on the page. Text only ever goes in as text nodes, never as HTML.
 
-export const MASK = -1;
+const MASK = -1;
 
-// The tokens after `step` frames: {token, bytes, confidence, pass}. A token that was given has no confidence.
+// The tokens after `step` frames: {token, bytes, confidence, inCall, pass}. A token that was given has no confidence.
 export function tokensAt(frames, step) {
   const tokens = [];
   for (const frame of frames.slice(0, step + 1)) {
     tokens.length = frame.size;
-    for (const [position, token, bytes, confidence] of frame.changes) {
-      tokens[position] = { token, bytes, confidence, pass: frame.passes };
+    for (const [position, token, bytes, confidence, inCall] of frame.changes) {
+      tokens[position] = { token, bytes, confidence, inCall, pass: frame.passes };
     }
   }
   return tokens;
@@ -64,7 +64,7 @@ export function draw(element, lead, tokens, passes) {
 }
 
 // The positions of the tokens that the selection covers, wholly or in part.
-export function selectedPositions(element) {
+function selectedPositions(element) {
   const selection = getSelection();
   if (selection.isCollapsed) return [];
   const range = selection.getRangeAt(0);
@@ -76,12 +76,21 @@ export function selectedPositions(element) {
     if (span.contains(range.startContainer)) part.setStart(range.startContainer, range.startOffset);
     if (span.contains(range.endContainer)) part.setEnd(range.endContainer, range.endOffset);
     if (!part.toString().trim()) continue; // a double click often takes the next word's space along
-    // Tokens with no text of their own are the first bytes of this one's character.
-    const first = Number(span.dataset.position);
-    const before = [...element.querySelectorAll("span")].findLast((other) => other.dataset.position < first);
-    for (let position = before ? Number(before.dataset.position) + 1 : 0; position <= first; position++) positions.push(position);
+    positions.push(Number(span.dataset.position));
   }
   return positions;
+}
+
+// The reply's tokens with the selected ones masked, or null if none is. A calculator call stays: no gap may hold one.
+export function maskSelection(element, tokens) {
+  const texts = spell(tokens);
+  const template = tokens.map(({ token }) => token);
+  for (let position of selectedPositions(element).filter((position) => !tokens[position].inCall)) {
+    // Tokens with no text of their own are the first bytes of this one's character.
+    do template[position--] = MASK;
+    while (texts[position] === "" && !tokens[position].inCall);
+  }
+  return template.includes(MASK) ? template : null;
 }
 
 // Arrow keys move the selection a token at a time, and with Shift extend it.
