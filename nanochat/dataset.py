@@ -1,16 +1,18 @@
 """Download ClimbMix, nanochat's pretraining text: the first n shards and the validation shard."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from filelock import FileLock
+
 from nanochat.data import shards
+from nanochat.downloads import retry
 from nanochat.errors import UserError, command
+from nanochat.files import file_digest
 from nanochat.flags import Parser, positive, positive_or_all
 
 REPOSITORY = "karpathy/climbmix-400b-shuffle"
 VALIDATION_SHARD = 6542
-TRIES = 5
 
 
 def missing_shards(num_files: int) -> list[Path]:
@@ -26,21 +28,23 @@ def missing_shards(num_files: int) -> list[Path]:
 
 
 def download(path: Path) -> None:
-    """The hub's client takes a lock, writes to a temporary file and checks its size."""
-    from huggingface_hub import hf_hub_download
+    """The hub's client goes on where a transfer broke, and checks the size. The SHA-256 is checked here."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    for attempt in range(1, TRIES + 1):
-        try:
-            hf_hub_download(REPOSITORY, path.name, repo_type="dataset", local_dir=path.parent)
-            return
-        except Exception as error:  # which types it raises depends on the client's HTTP library
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if attempt == TRIES or status in (401, 403, 404):
-                raise UserError(
-                    f"Could not download {path.name} of {REPOSITORY}: {str(error).strip().partition(chr(10))[0]}\n"
-                    "Check the connection and run this again, or bring your own text with data_import."
-                ) from error
-            time.sleep(2 ** (attempt - 1))
+    incoming = path.parent / ".incoming"
+    incoming.mkdir(parents=True, exist_ok=True)
+
+    def attempt() -> None:
+        wanted = get_hf_file_metadata(hf_hub_url(REPOSITORY, path.name, repo_type="dataset")).etag or ""
+        fetched = Path(hf_hub_download(REPOSITORY, path.name, repo_type="dataset", local_dir=incoming))
+        if len(wanted) == 64 and file_digest(fetched) != wanted:  # a file outside git LFS has another kind of tag
+            fetched.unlink()
+            raise OSError("its SHA-256 is not the one that the hub gives")
+        fetched.rename(path)
+
+    with FileLock(incoming / f"{path.name}.lock"):
+        if not path.exists():  # else another process fetched it while this one waited
+            retry(attempt, f"{path.name} of {REPOSITORY}", "bring your own text with data_import")
 
 
 def build_parser() -> Parser:

@@ -14,6 +14,10 @@ class UserError(Exception):
     """The message gives the cause and the cure. Commands print it without a traceback."""
 
 
+class Stopped(Exception):
+    """A signal has ended the work, in good order."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else all of them."""
     known = list(known)
@@ -33,7 +37,7 @@ def command(main: Main) -> Callable[..., None]:
                 # Usually every rank meets the same mistake. Rank 0 reports it, and torchrun then stops the others.
                 time.sleep(10)
             sys.exit(f"error: {error}")
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Stopped):
             sys.exit(130)
 
     return wrapped

@@ -14,7 +14,10 @@ from typing import Any, NoReturn
 from nanochat.errors import UserError, suggest
 
 PRESET_DIR = Path(__file__).parent / "presets"
-SECTIONS = ("speedrun", "dataset", "data_import", "tok_train", "base_train", "base_eval", "compare", "chat_sft")
+SECTIONS = (
+    *("speedrun", "dataset", "data_import", "tok_train", "base_train", "base_eval", "compare"),
+    *("chat_sft", "chat_rl", "chat_eval"),
+)
 
 
 def config_path(name: str) -> Path:
@@ -26,10 +29,20 @@ def config_path(name: str) -> Path:
     return Path(name).resolve()
 
 
+def _lower_case(table: dict[str, Any], name: str) -> dict[str, Any]:
+    lowered = {key.lower(): _lower_case(v, name) if isinstance(v, dict) else v for key, v in table.items()}
+    if len(lowered) < len(table):
+        raise UserError(f"{name} has two names that differ only in letter case, among {', '.join(table)}. Drop one.")
+    return lowered
+
+
 def read_config(name: str) -> dict[str, dict[str, Any]]:
     try:
-        config = tomllib.loads(config_path(name).read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        config = _lower_case(tomllib.loads(config_path(name).read_text(encoding="utf-8-sig")), name)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{name}, line {line} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
         raise UserError(f"{name} is not valid UTF-8 TOML: {error}. Mend the file.") from error
     for section, table in config.items():
         if not isinstance(table, dict):
@@ -49,6 +62,10 @@ def positive(text: str) -> int:
 
 def positive_or_all(text: str) -> int:
     return -1 if text == "-1" else positive(text)
+
+
+def positives(text: str) -> list[int]:
+    return [positive(word) for word in text.split(",")]
 
 
 def natural(text: str) -> int:
@@ -111,6 +128,8 @@ class Parser(argparse.ArgumentParser):
                 raise UserError(f"{where}: unknown key {key}. {suggest(key, keys)}")
             try:
                 defaults[action.dest] = _convert(action, value)
+                if isinstance(action, argparse.BooleanOptionalAction) and key.startswith(("no-", "no_")):
+                    defaults[action.dest] = not value
             except (ValueError, argparse.ArgumentTypeError) as error:
                 raise UserError(f"{where}: {key} = {value!r} will not do ({error}). Change it.") from error
         return defaults

@@ -1,9 +1,14 @@
 """The device, the compute dtype and the process group of one process."""
 
+import ctypes
+import math
 import os
-from collections.abc import Iterator
+import platform
+import signal
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +19,34 @@ from nanochat.errors import UserError, suggest
 T = TypeVar("T")
 DEVICE_TYPES = ("", "cuda", "mps", "cpu")  # "" is automatic
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+OUT_OF_MEMORY = "{} ran out of memory. Halve --device-batch-size, and try again."
 PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+class Interrupted(Exception):
+    """Raised on all ranks at once, when a signal has made one of them leave its share of some work undone."""
+
+
+@dataclass
+class Stop:
+    """Whether this process has been asked to stop."""
+
+    asked: bool = False
+    cut_short: bool = False
+
+    @contextmanager
+    def on_signals(self) -> Iterator["Stop"]:
+        """A repeat changes nothing: a scheduler and torchrun both send one."""
+        names = [name for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+        numbers = [getattr(signal, name) for name in names if threading.current_thread() is threading.main_thread()]
+        numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # for nohup
+        before = {number: signal.signal(number, lambda *_: setattr(self, "asked", True)) for number in numbers}
+        try:
+            yield self
+        finally:
+            self.asked = False
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 @dataclass(frozen=True)
@@ -23,6 +55,7 @@ class Runtime:
     dtype: torch.dtype = torch.float32
     rank: int = 0
     world_size: int = 1
+    stop: Stop = field(default_factory=Stop)
 
     def print(self, text: str = "") -> None:
         if self.rank == 0:
@@ -30,10 +63,21 @@ class Runtime:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
-        values: list[Any] = [value] * self.world_size
+        pairs: list[Any] = [(value, self.stop.cut_short)] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
-        return values
+            dist.all_gather_object(pairs, pairs[0])
+        self.stop.cut_short = False
+        if any(cut_short for _, cut_short in pairs):
+            raise Interrupted
+        return [each for each, _ in pairs]
+
+    def until_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        """For a long loop that ends in `gather`, which then raises rather than return a part as the whole."""
+        for item in items:
+            yield item
+            if self.stop.asked:
+                self.stop.cut_short = True
+                return
 
     def barrier(self) -> None:
         if self.world_size > 1:
@@ -42,6 +86,11 @@ class Runtime:
     @property
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+
+    @property
+    def memory(self) -> float:
+        """Of one device, in bytes. Only a card's is known."""
+        return torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else math.inf
 
     @property
     def peak_flops(self) -> float:
@@ -75,6 +124,10 @@ def choose_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
+def is_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
 def check_gpu_count(ranks: int) -> None:
     gpus = torch.cuda.device_count()
     if ranks > gpus:
@@ -82,6 +135,13 @@ def check_gpu_count(ranks: int) -> None:
             f"{ranks} ranks were asked for, but this machine has {gpus} GPU(s). "
             f"Pass --nproc {gpus} to speedrun, or --nproc-per-node={gpus} to torchrun."
         )
+
+
+def keep_freed_memory() -> None:
+    """By default malloc hands large tensors back to the system, and a CPU step spends its time on page faults."""
+    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    mallopt(mmap_threshold, 2**25)
+    mallopt(trim_threshold, 2**28)
 
 
 @contextmanager
@@ -96,6 +156,8 @@ def start(device_type: str = "") -> Iterator[Runtime]:
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
+    elif platform.libc_ver()[0] == "glibc":
+        keep_freed_memory()
     runtime = Runtime(device, choose_dtype(device), rank, world_size)
     if launched:
         cuda = device.type == "cuda"
@@ -103,9 +165,11 @@ def start(device_type: str = "") -> Iterator[Runtime]:
     try:
         yield runtime
     except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"{runtime.device_name} ran out of memory. Halve --device-batch-size, and try again."
-        ) from error
+        raise UserError(OUT_OF_MEMORY.format(runtime.device_name)) from error
+    except RuntimeError as error:
+        if "can't allocate memory" in str(error) or "out of memory" in str(error):  # the CPU's and MPS's own words
+            raise UserError(OUT_OF_MEMORY.format(runtime.device_name)) from error
+        raise
     # Not in a `finally`: after one rank's error this could wait for ranks that are still in a collective.
     if launched:
         runtime.barrier()

@@ -15,10 +15,16 @@ COMMANDS = {
     "base_eval": "evaluate one model",
     "compare": "print the table of several models",
     "chat_sft": "fine-tune a base model on conversations",
+    "chat_rl": "train a chat model by reinforcement learning",
+    "chat_eval": "evaluate a chat model",
     "generate": "continue a text, or fill its gaps",
     "chat_cli": "chat in the terminal",
     "chat_web": "chat in the browser, and serve the HTTP API",
     "decode_eval": "measure quality against forward passes",
+    "export": "write a model as a folder that others can load",
+    "lm_eval": "run lm-evaluation-harness, with our models as a model type",
+    "bench": "measure the speed of training, evaluation and decoding",
+    "infer_bench": "measure one model's decoding speed",
 }
 
 

@@ -18,7 +18,7 @@ from nanochat.files import base_dir, write_json, write_text
 from nanochat.flags import Parser, comma_list
 from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.base import Objective
-from nanochat.train import checkpoint
+from nanochat.train import catalog
 
 MODES = ["core", "bpb", "sample"]
 
@@ -48,6 +48,15 @@ def report_results(name: str, report: dict[str, Any], args: argparse.Namespace) 
         for split in evaluation.SPLITS:
             print(f"{split} bpb: {bpb.show(figures[split], figures['is_bound'])}")
         print(f"left-to-right val bpb: {figures['chain']:.4f} ± {figures['chain_standard_error']:.4f} (standard error)")
+        if figures["chain_4"]:
+            print(f"the same, 4 tokens a pass: {figures['chain_4']:.4f} ± {figures['chain_4_standard_error']:.4f}")
+    shares = [
+        f"{report[part]['causal_share']:.0%} for {part}"
+        for part in ("bpb", "core")
+        if report.get(part, {}).get("causal_share")
+    ]
+    if shares:
+        print(f"Share of the scored tokens that the clean stream predicted: {', '.join(shares)}")
     if core := report.get("core"):
         parts = ["base_model", re.sub(r"[^\w.-]+", "-", name)]
         parts += [f"{report['step']:06d}"] if "step" in report else []
@@ -67,24 +76,25 @@ def main(argv: list[str] | None) -> None:
     if args.hf_path and (args.model_tag or args.step is not None or "core" not in args.eval):
         raise UserError("--hf-path scores that model on the tasks alone. Drop --model-tag, --step and --eval.")
     with runtime.start(args.device_type) as this:
-        if args.hf_path:
-            model = subject.from_hugging_face(args.hf_path, this)
-        else:
-            model = subject.from_checkpoint(checkpoint.find(args.model_tag, args.step, args.objective), this)
+        saved = None if args.hf_path else catalog.find(args.model_tag, args.step, args.objective)
+        models = subject.from_checkpoint(saved, this) if saved else [subject.from_hugging_face(args.hf_path, this)]
         bundle = open_bundle(args.eval_bundle, args.tasks) if "core" in args.eval else None
-        work = evaluation.Evaluation(model, args, bundle, "bpb" in args.eval, this)
-        if work.tasks or work.bpb:
-            this.print(work.estimate())
-        report = work.run()
-        if this.rank > 0:
-            return
+        work = [evaluation.Evaluation(model, args, bundle, "bpb" in args.eval, this) for model in models]
+        for each in work if bundle or "bpb" in args.eval else ():
+            this.print(each.estimate())
+        reports = [each.run() for each in work]
+    if this.rank > 0:
+        return
+    for model, report in zip(models, reports, strict=True):
+        print(f"\n{model.name}")
         report_results(model.name, report, args)
         if "sample" in args.eval and isinstance(model.scorer, Objective) and model.tokenizer:
             prompted = samples.complete(model.scorer, model.tokenizer, None)
             report["samples"] = [*prompted, *samples.unprompted(model.scorer, model.tokenizer)]
             print("\nSamples:\n" + "\n".join(f"  {text!r}" for text in report["samples"]))
-        if args.json:
-            write_json(Path(args.json), report)
+    whole = evaluation.combine(saved, reports)
+    if args.json:
+        write_json(Path(args.json), whole)
 
 
 if __name__ == "__main__":

@@ -5,14 +5,18 @@ python -m scripts.chat_sft --objective=diffusion --data mine.jsonl
 """
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from nanochat import runtime
 from nanochat.errors import UserError, command
+from nanochat.evals import chat
 from nanochat.flags import Parser
-from nanochat.train import checkpoint
+from nanochat.serve.engine import Engine
+from nanochat.train import catalog
 from nanochat.train.finetuning import FineTuning
 from nanochat.train.settings import SftSettings
-from tasks import custom, standard
+from tasks import custom, exams, standard
 
 
 def build_parser() -> Parser:
@@ -21,20 +25,38 @@ def build_parser() -> Parser:
     return parser
 
 
+def examiner(settings: SftSettings, this: runtime.Runtime) -> Callable[[Engine], dict[str, Any]]:
+    """Fetches the tasks now, so that no run fails for want of them later."""
+    choices = chat.CHATCORE[:3]
+    limits = {
+        name: settings.chatcore_max_cat if name in choices else settings.chatcore_max_sample for name in chat.CHATCORE
+    }
+    chosen = [exams.standard(name, limit if limit > 0 else None) for name, limit in limits.items()]
+
+    def examine(engine: Engine) -> dict[str, Any]:
+        how = chat.Method(engine.sampling(temperature=0))
+        tasks = {e.name: chat.summarize(e, chat.take(engine, e, how, this), engine.context) for e in chosen}
+        means = {"chatcore_metric": chat.chatcore(tasks), "chatcore_cat": chat.chatcore(tasks, choices)}
+        return means | {f"chatcore/{name}": task["accuracy"] for name, task in tasks.items()}
+
+    return examine
+
+
 def prepare(argv: list[str], this: runtime.Runtime) -> FineTuning:
     args = build_parser().parse(argv)
-    base = checkpoint.find(args.model_tag, args.model_step, args.objective)
+    base = catalog.find(args.model_tag, args.model_step, args.objective)
     # Now that the objective is known, its part of the config applies.
     settings = SftSettings.from_flags(build_parser().parse([*argv, f"--objective={base.objective}"]))
-    if not settings.overwrite:
-        checkpoint.refuse_to_overwrite(checkpoint.tag_dir(base.tag, "sft"), "Move that folder away")
+    if base.source != "base":
+        raise UserError(f"{base.name} is fine-tuned already. Name a base model.")
     if settings.data:
         train, val = custom.sft_mixtures(settings.data, settings.val_data)
     elif settings.val_data:
         raise UserError("--val-data goes with --data. Give both, or neither.")
     else:
         train, val = standard.sft_mixtures(settings.mmlu_epochs, settings.gsm8k_epochs)
-    return FineTuning(settings, base, train, val, this)
+    wanted = not settings.data if settings.chatcore_every is None else settings.chatcore_every > 0
+    return FineTuning(settings, base, train, val, this, examiner(settings, this) if wanted else None)
 
 
 @command

@@ -18,7 +18,7 @@ from nanochat.objectives import OBJECTIVES
 from nanochat.serve import options
 from nanochat.serve.engine import Engine
 from nanochat.serve.pool import Pool, Worker
-from nanochat.train import checkpoint
+from nanochat.train import catalog, checkpoint
 from nanochat.train.checkpoint import Checkpoint
 
 
@@ -35,17 +35,14 @@ def build_parser() -> Parser:
     return parser
 
 
-def choose_models(args: argparse.Namespace) -> list[tuple[Checkpoint, str]]:
+def choose_models(args: argparse.Namespace) -> list[Checkpoint]:
     if args.model_tag:
-        named = ((source or args.source, tag) for source, _, tag in (name.rpartition("/") for name in args.model_tag))
-        return [(checkpoint.find(tag, args.step, args.objective, source), source) for source, tag in named]
+        return [catalog.find(name, args.step, args.objective, args.source) for name in args.model_tag]
     saved = filter(None, map(checkpoint.newest, checkpoint.root_dir(args.source).glob("*")))
     present = {each.objective for each in saved}
     # The first model is the default one, and people come here for diffusion.
     objectives = [name for name in reversed(OBJECTIVES) if name in present and args.objective in (None, name)]
-    return [
-        (checkpoint.find(None, args.step, name, args.source), args.source) for name in objectives or [args.objective]
-    ]
+    return [catalog.find(None, args.step, name, args.source) for name in objectives or [args.objective]]
 
 
 def start_workers(args: argparse.Namespace) -> list[Worker]:
@@ -57,7 +54,9 @@ def start_workers(args: argparse.Namespace) -> list[Worker]:
     for index in range(args.num_gpus):
         device = torch.device(kind, index) if kind == "cuda" else torch.device(kind)
         here = runtime.Runtime(device, runtime.choose_dtype(device))
-        engines = [Engine.load(saved, source, here) for saved, source in models]
+        engines = [Engine.load(saved, here) for saved in models]
+        if len({engine.name for engine in engines}) < len(engines):
+            raise UserError(f"Two models have one name: {', '.join(e.name for e in engines)}. Rename a folder.")
         workers.append(Worker(index, device, {engine.name: engine for engine in engines}))
     return workers
 

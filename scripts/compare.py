@@ -1,27 +1,66 @@
-"""Print one table of several models: bpb, each task, and the paired difference from the first model.
+"""Compare models: bpb, each task and the paired difference from the first, as a table and as an HTML report.
 
 python -m scripts.compare d12 diffusion-d12 --hf-path=openai-community/gpt2
+python -m scripts.compare sft/d12 sft/diffusion-d12 --only=chat
 """
 
+import argparse
 import re
 from pathlib import Path
+from typing import Any
 
-from nanochat import runtime
+from nanochat import provenance, runtime
 from nanochat.errors import UserError, command
-from nanochat.evals import comparison, evaluation, subject
-from nanochat.evals.bundle import open_bundle
+from nanochat.evals import chat, chat_table, comparison, evaluation, report, samples, subject
+from nanochat.evals.bundle import Bundle, open_bundle
+from nanochat.evals.table import Table
 from nanochat.files import base_dir, write_json, write_text
 from nanochat.flags import Parser
-from nanochat.train import checkpoint
+from nanochat.runtime import Runtime
+from nanochat.serve.engine import Engine
+from nanochat.train import catalog
+from nanochat.train.checkpoint import Checkpoint
+from scripts import chat_eval
 
 
 def build_parser() -> Parser:
     parser = Parser("compare", __doc__)
-    parser.add_argument("tags", nargs="*", metavar="TAG", help="models, at their last step")
-    parser.add_argument("--hf-path", nargs="+", default=[], metavar="MODEL", help="Hugging Face causal models to add")
-    parser.add_argument("--only", choices=("tasks", "bpb"), help="leave out the other, and need none of its data")
+    add = parser.add_argument
+    add("tags", nargs="*", metavar="TAG", help="models at their last step: TAG, sft/TAG, rl/TAG or an export")
+    add("--hf-path", nargs="+", default=[], metavar="MODEL", help="Hugging Face causal models to add")
+    add("--only", choices=("tasks", "bpb", "chat"), help="leave out the others, and need none of their data")
+    add("--chat-tasks", default="|".join(chat.CHATCORE), metavar="A|B", help="for the chat models among them")
     evaluation.add_flags(parser)
     return parser
+
+
+def score(
+    models: dict[str, Checkpoint], args: argparse.Namespace, bundle: Bundle | None, this: Runtime
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The reports by column, where a block model has two, and by model."""
+    subjects = {name: subject.from_checkpoint(saved, this) for name, saved in models.items()}
+    subjects |= {path: [subject.from_hugging_face(path, this)] for path in args.hf_path}
+    work = [
+        evaluation.Evaluation(each, args, bundle, args.only != "tasks", this) for each in sum(subjects.values(), [])
+    ]
+    if len({each.subject.name for each in work}) < len(work):
+        raise UserError("Two of these models go by one name. Name each once, or rename an export's folder.")
+    this.print("Estimated cost:")
+    for each in work:
+        this.print(f"  {each.estimate()}")
+    columns = {each.subject.name: each.run() for each in work}
+    if this.rank > 0:
+        return {}, {}
+    if bundle:
+        comparison.add_differences(bundle, columns, [each.correct() for each in work])
+    streams = {name: [columns[each.name] for each in group] for name, group in subjects.items()}
+    return columns, {name: evaluation.combine(models.get(name), reports) for name, reports in streams.items()}
+
+
+def write_table(table: Table, stem: str) -> None:
+    write_text(Path(f"{stem}.csv"), table.csv())
+    write_text(Path(f"{stem}.md"), table.markdown())
+    print(f"\n{table.text()}\n\nWritten to {stem}.csv and .md")
 
 
 @command
@@ -30,29 +69,32 @@ def main(argv: list[str] | None) -> None:
     names = args.tags + args.hf_path
     if not names or len(set(names)) < len(names):
         raise UserError("Name each model once, as in `compare d12 diffusion-d12`.")
-    checkpoints = [checkpoint.find(tag) for tag in args.tags]
-    bundle = None if args.only == "bpb" else open_bundle(args.eval_bundle, args.tasks)
+    models = {tag: catalog.find(tag) for tag in args.tags}
+    chatting = {name: saved for name, saved in models.items() if saved.source != "base" and args.only in (None, "chat")}
+    if args.only == "chat" and len(chatting) < len(names):
+        raise UserError("--only=chat is for chat models. Name them as sft/TAG or rl/TAG.")
+    bundle = None if args.only in ("bpb", "chat") else open_bundle(args.eval_bundle, args.tasks)
+    limit = [f"--max-problems={args.max_per_task}"] * (args.max_per_task > 0)
+    chat_args = chat_eval.build_parser().parse([f"--task-name={args.chat_tasks}", *limit])
     with runtime.start(args.device_type) as this:
-        models = [subject.from_checkpoint(saved, this) for saved in checkpoints]
-        models += [subject.from_hugging_face(path, this) for path in args.hf_path]
-        work = [evaluation.Evaluation(model, args, bundle, args.only != "tasks", this) for model in models]
-        this.print("Estimated cost:")
-        for each in work:
-            this.print(f"  {each.estimate()}")
-        reports = {name: each.run() for name, each in zip(names, work, strict=True)}
-        if this.rank > 0:
-            return
-    if bundle:
-        comparison.add_differences(bundle, reports, [each.correct() for each in work])
-    table = comparison.make_table(bundle, reports)
-    print(f"\n{table.text()}\n")
+        columns, results = ({}, {}) if args.only == "chat" else score(models, args, bundle, this)
+        chats = {name: chat_eval.evaluate(saved, chat_args, this) for name, saved in chatting.items()}
+    if this.rank > 0:
+        return
     parts = ["compare", *names, *filter(None, [args.only]), *evaluation.variant(args)]
-    stem = base_dir() / "base_eval" / re.sub(r"[^\w.-]+", "-", "_".join(parts))[-200:]
-    write_text(Path(f"{stem}.csv"), table.csv())
-    write_text(Path(f"{stem}.md"), table.markdown())
-    print(f"Written to {stem}.csv and .md")
+    stem = str(base_dir() / "base_eval" / re.sub(r"[^\w.-]+", "-", "_".join(parts))[-200:])
+    if table := comparison.make_table(columns) if columns else None:
+        write_table(table, stem)
+    if chats:
+        write_table(chat_table.make_table(list(chats.items())), f"{stem}_chat")
     if args.json:
-        write_json(Path(args.json), reports)
+        whole = {name: results.get(name, {}) | ({"chat": chats[name]} if name in chats else {}) for name in names}
+        write_json(Path(args.json), whole)
+    family = report.with_descendants(list(models.values()))
+    texts = {saved.name: samples.greedy(Engine.load(saved, this)) for saved in family}
+    contents = report.Contents(list(models.values()), family, columns, table, texts, provenance.describe(this))
+    write_text(Path(f"{stem}.html"), report.html(contents))
+    print(f"The report is {stem}.html")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ python -m scripts.decode_eval diffusion-d4 --judge d4 --ways order=entropy order
 """
 
 import argparse
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,17 @@ from nanochat import runtime
 from nanochat.data import readers
 from nanochat.data.conversation import Message
 from nanochat.errors import UserError, command
-from nanochat.evals import decoding
+from nanochat.evals import decoding, store, subject
+from nanochat.evals.chat_table import standard_error
 from nanochat.evals.table import Table
 from nanochat.files import write_json
 from nanochat.flags import Parser, natural, positive
 from nanochat.serve.engine import Engine
-from nanochat.train import checkpoint
+from nanochat.train import catalog, checkpoint
 from tasks import custom
 
-OPTIONS = {"order": str, "steps": int, "block": int, "refine": float}
+OPTIONS = {"mode": str, "order": str, "steps": int, "block": int, "refine": float}
+SPEED = ("tokens a pass", "tokens a second")
 
 
 def way(text: str) -> dict[str, Any]:
@@ -41,13 +42,21 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("tags", nargs="+", metavar="TAG", help="models, at their last step")
     add("-i", "--source", choices=tuple(checkpoint.SOURCES), default="base", help="the training stage to load from")
-    add("--ways", nargs="+", type=way, default=[], metavar="WAY", help="for diffusion; by default its default")
+    add(
+        "--ways",
+        nargs="+",
+        type=way,
+        default=[],
+        metavar="WAY",
+        help="each is for the models that can; or their default",
+    )
     add("--questions", metavar="FILE", help="for chat models")
     add("--judge", metavar="TAG", help="a model of the same source, to score the texts")
-    add("--samples", type=positive, default=128, help="texts to judge")
+    add("--samples", type=positive, default=128, help="the most texts to judge")
     add("-m", "--max-tokens", type=positive, default=64, help="the most tokens to write")
     add("-t", "--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     add("-k", "--top-k", type=natural, default=50, help="draw from this many likeliest tokens; 0 is all")
+    add("-b", "--batch-size", type=positive, default=32, help="texts at once")
     add("--seed", type=int, default=42, help="of the first text; the others count up")
     add("--device-type", choices=runtime.DEVICE_TYPES, default="", help="by default cuda, mps or cpu")
     add("--json", metavar="FILE", help="also write the figures here")
@@ -65,29 +74,37 @@ def read_questions(file: str) -> list[tuple[str, list[Message]]]:
     return list(zip(kinds, conversations, strict=True))
 
 
+def speed(result: dict[str, Any]) -> list[str]:
+    return (
+        [f"{result['tokens_a_pass']:.2f}", f"{result['tokens_a_second']:.0f}"]
+        if "tokens_a_pass" in result
+        else ["", ""]
+    )
+
+
 def exact_table(results: dict[str, dict[str, Any]], kinds: list[str]) -> Table:
     names = sorted(set(kinds))
     rows = []
     for label, result in results.items():
         accuracy = result["accuracy"]
         cells = [f"{result['kinds'][name]:.0%}" for name in names]
-        wary = (accuracy * len(kinds) + 1) / (len(kinds) + 2)  # so that 100% is not given an error of 0
-        cells += [f"{accuracy:.1%} ± {math.sqrt(wary * (1 - wary) / len(kinds)):.1%}"]
-        cells += [f"{result['ended']:.0%}", f"{result['tokens_a_pass']:.2f}"] if "ended" in result else ["", ""]
+        cells += [f"{accuracy:.1%} ± {standard_error(accuracy, len(kinds)):.1%}"]
+        cells += [f"{result['ended']:.0%}" if "ended" in result else "", *speed(result)]
         rows.append([label, *cells])
-    counts = ["questions", *(str(kinds.count(name)) for name in names), str(len(kinds)), "", ""]
+    counts = ["questions", *(str(kinds.count(name)) for name in names), str(len(kinds)), "", "", ""]
     note = "Replies that are exactly right, ± one standard error. Tokens a pass counts those the calculator wrote too."
-    return Table(["", *names, "all", "ended", "tokens a pass"], [[counts], rows], [note])
+    return Table(["", *names, "all", "ended", *SPEED], [[counts], rows], [note])
 
 
 def judged_table(results: dict[str, dict[str, Any]], judge: str) -> Table:
     rows = [
-        [label, f"{r['tokens_a_pass']:.2f}" if "tokens_a_pass" in r else ""]
+        [label, *speed(r)]
         + [f"{r['perplexity']:.1f} ± {r['perplexity_standard_error']:.1f}", f"{r['entropy']:.2f}", f"{r['length']:.1f}"]
         for label, r in results.items()
     ]
-    note = f"Perplexity is under {judge}, ± one standard error. Low entropy (nats a token) is repetitive text."
-    return Table(["", "tokens a pass", "perplexity", "entropy", "length"], [rows], [note])
+    note = f"{results['the real text']['texts']} texts. Perplexity is under {judge}, ± one standard error. "
+    note += "Low entropy (nats a token) is repetitive text."
+    return Table(["", *SPEED, "perplexity", "entropy", "length"], [rows], [note])
 
 
 @command
@@ -98,10 +115,10 @@ def main(argv: list[str] | None) -> None:
         raise UserError("Give --questions with -i sft, or --judge with -i base.")
     questions = read_questions(args.questions) if is_chat else []
     with runtime.start(args.device_type) as this:
-        models = {
-            tag: Engine.load(checkpoint.find(tag, source=args.source), args.source, this)
-            for tag in filter(None, [*args.tags, args.judge])
-        }
+        saved = {tag: catalog.find(tag, source=args.source) for tag in filter(None, [*args.tags, args.judge])}
+        models = {tag: Engine.load(each, this) for tag, each in saved.items()}
+        if len({engine.tokenizer.digest for engine in models.values()}) > 1:
+            raise UserError("These models have different tokenizers, so one cannot judge the other. Name others.")
         if not args.judge:
             results = {"commonest answer": decoding.commonest_answer(questions)}
         else:
@@ -110,14 +127,19 @@ def main(argv: list[str] | None) -> None:
             results = {"the real text": decoding.judge_texts(judge, [(job.prompt, text) for job, text in real])}
         for tag in args.tags:
             engine = models[tag]
-            for options in (engine.objective.controls and args.ways) or [{}]:
+            for options in [way for way in args.ways if way.keys() <= set(engine.objective.controls)] or [{}]:
                 sampling = engine.sampling(temperature=args.temperature, top_k=args.top_k, seed=args.seed, **options)
                 label = " ".join([tag, *(f"{name}={value}" for name, value in options.items())])
                 if args.judge:
                     jobs = [replace(job, sampling=sampling) for job, _ in real]
-                    results[label] = decoding.write_for_judge(engine, judge, jobs)
+                    results[label] = decoding.write_for_judge(engine, judge, jobs, args.batch_size)
                 else:
-                    results[label] = decoding.answer(engine, questions, args.max_tokens, sampling)
+                    results[label] = decoding.answer(engine, questions, args.max_tokens, sampling, args.batch_size)
+                test = f"judged by {args.judge}" if args.judge else "exactly right"
+                test += f", {len(real) if args.judge else len(questions)} {Path(args.questions or 'text').stem} items"
+                test += f", up to {args.max_tokens} tokens, t {args.temperature:g}, top-k {args.top_k}"
+                figures = results[label] | {"test": test, "way": label.removeprefix(tag).strip() or "default"}
+                store.record(subject.identity(saved[tag]), "decoding", [test, options], figures)
     kinds = [kind for kind, _ in questions]
     print((judged_table(results, args.judge) if args.judge else exact_table(results, kinds)).text())
     if args.json:

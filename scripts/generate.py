@@ -10,7 +10,7 @@ from pathlib import Path
 from nanochat import runtime
 from nanochat.errors import UserError, command
 from nanochat.files import write_json
-from nanochat.flags import Parser, positive
+from nanochat.flags import Parser, positives
 from nanochat.objectives.decoding import Job
 from nanochat.serve import options, terminal
 from nanochat.serve.engine import Engine, new_tokens
@@ -26,7 +26,7 @@ def build_parser() -> Parser:
     parser.add_argument("--suffix", action="append", help="diffusion: the text after a gap; repeat it for more gaps")
     parser.add_argument(
         "--length",
-        type=lambda text: [positive(word) for word in text.split(",")],
+        type=positives,
         metavar="N[,N]",
         help="diffusion: exactly this many tokens, in all or in each gap; a gap has -m by default",
     )

@@ -1,33 +1,34 @@
 """The stages of a speedrun. All flags and files are checked here, before the first stage starts."""
 
 import argparse
+import importlib.util
+import json
 import os
 from pathlib import Path
 
 import torch
 
 from nanochat import dataset, units
-from nanochat.data import importer, readers, shards, world, world_chat, world_tasks
+from nanochat.data import importer, shards, world, world_tasks
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
 from nanochat.errors import UserError
-from nanochat.evals import bundle
+from nanochat.evals import bundle, speed
 from nanochat.files import base_dir, json_digest
-from nanochat.objectives import OBJECTIVES
-from nanochat.runtime import check_gpu_count, choose_device_type
-from nanochat.train import checkpoint, finetuning
-from nanochat.train.plan import Plan, count_micro_batches, make_plan
-from nanochat.train.settings import Settings, SftSettings
-from scripts import base_train, chat_sft, compare, data_import, tok_train
-from scripts.stages import Stage, python, torchrun
-from tasks import custom
+from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
+from nanochat.runtime import Runtime, check_gpu_count, choose_device_type, choose_dtype, is_hopper
+from nanochat.train import checkpoint
+from nanochat.train.plan import Plan, make_plan
+from scripts import base_train, compare, data_import, tok_train
+from scripts.chat_stages import WORLD_SEED, ChatStages
+from scripts.stages import Stage, python, refuse_other_run, torchrun
 
 TOKENIZER_SHARDS = 8  # what nanochat's speedrun trains its tokenizer on
-WORLD_SEED = 0
+WAYS = ("default", "order=ancestral,steps=4", "order=ancestral,steps=2", "mode=speculative")
 
 
 class Pipeline:
-    def __init__(self, args: argparse.Namespace):
-        self.args = args
+    def __init__(self, args: argparse.Namespace, bench_home: Path):
+        self.args, self.bench_home = args, bench_home
         self.config = f"--config={args.config}"
         self.generated = bool(args.world_documents) and not args.data
         self.bundle_path = args.eval_bundle or (str(base_dir() / "demo_bundle") if self.generated else None)
@@ -50,10 +51,15 @@ class Pipeline:
                 f"{tokenizer_path()} has {self.vocab_size} tokens, and {args.config} is made for {wanted}. "
                 "It is never overwritten: unset NANOCHAT_BASE_DIR, or set it to a new folder."
             )
+        kind = choose_device_type(base_train.parse(self.flags).device_type, args.nproc or 1)
+        self.card = Runtime(torch.device(kind))
         plans = [self._plan(objective) for objective in args.objectives]
         if len({plan.settings.tag for plan in plans}) < len(plans):
             raise UserError(f"{args.config} gives two objectives one model-tag. Move it to [base_train.OBJECTIVE].")
         self.ranks = self._choose_ranks(plans)
+        plans = [self._fitted(plan, self.ranks) for plan in plans]
+        for plan in plans:
+            plan.micro_batches(self.ranks)
 
         first_data, *more_data = self._data()
         tokenizer = Stage(
@@ -68,12 +74,22 @@ class Pipeline:
         )
         self.stages = [self._tasks(evaluation)] if self.has_tasks else []
         self.stages += [first_data, tokenizer, *more_data, *map(self._training, plans), table]
+        judges = [plan.settings.tag for plan in plans if not OBJECTIVES[plan.settings.objective].loss_is_bound]
+        if judges and not self.generated:
+            ways = ["--judge", judges[0], "--samples=64", "--max-tokens=32", "--ways", *WAYS]
+            self.stages.append(Stage("Measure quality against passes", False, python("decode_eval", *tags, *ways)))
         self.has_chat = bool(args.chat_data) or not args.data
-        self.stages += self._chat(plans) if self.has_chat else []
+        if args.rl and not self.has_chat:
+            raise UserError("--rl starts from fine-tuned models, and --data alone makes none. Add --chat-data FILE.")
+        self.stages += (
+            ChatStages(args, self.ranks, self.generated, self._run_flags).stages(plans) if self.has_chat else []
+        )
+        self.stages += [Stage("Add the rest to the report", False, table.argv)] * (self.stages[-1] is not table)
         # Models that can infill come first, and their base models last, for the page's infill tab.
         infilling = [plan.settings.tag for plan in plans if "infill" in OBJECTIVES[plan.settings.objective].controls]
         first = list(dict.fromkeys(infilling + tags))
         served = [*first, *(f"base/{tag}" for tag in infilling)] if self.has_chat else [f"base/{tag}" for tag in first]
+        served += [f"rl/{tag}" for tag in first if args.rl]
         self.serve_flags = [word for name in served for word in ("-g", name)]
 
     def _run_flags(self, objective: str) -> list[str]:
@@ -82,18 +98,26 @@ class Pipeline:
             flags.append(f"--run-name={run}-{objective}")
         return flags
 
+    def _train_flags(self, objective: str) -> list[str]:
+        flags, recipes = self._run_flags(objective) + self.train_tasks, OBJECTIVES[objective].recipes
+        if self.args.recipe == "best" and OBJECTIVES[objective].loss_is_bound:
+            flags += ["--recipe=best"] * (recipes["best"] != recipes["plain"])
+            flags += ["--num-iterations=-1", f"--target-flops={self._plan(DEFAULT_OBJECTIVE).flops}"]
+        hopper = self.card.device.type == "cuda" and is_hopper()
+        return flags + ["--fp8"] * bool(self.args.fp8_on_hopper and hopper and importlib.util.find_spec("torchao"))
+
     def _plan(self, objective: str) -> Plan:
-        settings = Settings.from_flags(base_train.build_parser().parse(self._run_flags(objective) + self.train_tasks))
-        return make_plan(settings, self.vocab_size)
+        return make_plan(base_train.parse(self._train_flags(objective)), self.vocab_size)
+
+    def _fitted(self, plan: Plan, ranks: int) -> Plan:
+        return plan.fitted(ranks, self.card.memory, choose_dtype(self.card.device).itemsize)
 
     def _choose_ranks(self, plans: list[Plan]) -> int:
-        gpus = torch.cuda.device_count() if choose_device_type(plans[0].settings.device_type, 1) == "cuda" else 0
-        dividing = [n for n in range(1, gpus + 1) if all(plan.divides(n) for plan in plans)]
+        gpus = torch.cuda.device_count() if self.card.device.type == "cuda" else 0
+        dividing = [n for n in range(1, gpus + 1) if all(self._fitted(plan, n).divides(n) for plan in plans)]
         ranks = self.args.nproc or max(dividing, default=1)
         if gpus:
             check_gpu_count(ranks)
-        for plan in plans:
-            plan.micro_batches(ranks)
         reason = "" if self.args.nproc else f": the most that divide the batch of {plans[0].batch_size} tokens"
         self.hardware = (
             f"Using {ranks} of {gpus} GPU(s){reason}" if gpus else f"Using {ranks} process(es) and no CUDA GPU"
@@ -115,8 +139,9 @@ class Pipeline:
         flags = [self.config, *([f"--text-field={args.text_field}"] if args.text_field else []), *(args.data or ["-"])]
         importing = data_import.build_parser().parse(flags)
         if args.data:
-            files, _ = readers.list_files(args.data)
-            done = importer.is_imported(importer.describe_files(files, importing.text_field, importing.max_chars))
+            files, _ = importer.list_sources(args.data)
+            options = importing.text_field, importing.max_chars, importing.max_documents
+            done = importer.is_imported(importer.describe(files, *options))
             return [Stage(f"Import {len(files)} file(s)", done, python("data_import", *flags))]
         if self.generated:
             documents = list(world.documents(args.world_documents, WORLD_SEED))
@@ -143,63 +168,15 @@ class Pipeline:
 
     def _training(self, plan: Plan) -> Stage:
         settings = plan.settings
-        flags = self._run_flags(settings.objective) + self.train_tasks
-        saved = checkpoint.newest(checkpoint.tag_dir(settings.tag))
-        if saved:
-            _refuse_other_run(saved, settings.differences(saved.meta.get("user_config", {})))
+        if saved := checkpoint.newest(checkpoint.tag_dir(settings.tag)):
+            refuse_other_run(saved, settings.differences(saved.meta.get("user_config", {})))
             saved.check(self.tokenizer or Tokenizer.load())
-            flags.append(f"--resume-from-step={saved.step}")
         title = (
-            f"Pretrain {settings.tag}, {OBJECTIVES[settings.objective].recipe}: "
+            f"Pretrain {settings.tag}, {OBJECTIVES[settings.objective].name_of(plan.recipe)}: "
             f"{plan.steps} steps, {units.count(plan.tokens)} tokens, {plan.flops:.1e} FLOPs"
         )
-        return Stage(
-            title,
-            bool(saved and saved.step == plan.steps),
-            torchrun(self.ranks, "base_train", *flags),
-            flops=plan.flops,
-        )
-
-    def _chat(self, plans: list[Plan]) -> list[Stage]:
-        if self.args.chat_data or not self.generated:
-            data = ["--data", *self.args.chat_data] if self.args.chat_data else []
-            if data:
-                custom.sft_mixtures(self.args.chat_data, None)
-            return [self._fine_tuning(plan, data) for plan in plans]
-        folder, count = base_dir() / "demo_chat", self.args.world_documents // 4
-        data = ["--data", str(folder / "train.jsonl"), "--val-data", str(folder / "val.jsonl")]
-        quiz = [*(plan.settings.tag for plan in plans), "-i", "sft", "--questions", str(folder / "test.jsonl")]
-        return [
-            Stage(
-                f"Generate {count} conversations",
-                False,
-                action=lambda: world_chat.write_files(folder, count, WORLD_SEED),
-            ),
-            *(self._fine_tuning(plan, data) for plan in plans),
-            Stage("Ask the chat models held-out questions", False, python("decode_eval", *quiz)),
-        ]
-
-    def _fine_tuning(self, plan: Plan, data: list[str]) -> Stage:
-        tag = plan.settings.tag
-        flags = [*self._run_flags(plan.settings.objective), f"--model-tag={tag}", *data]
-        settings = SftSettings.from_flags(chat_sft.build_parser().parse(flags))
-        values = finetuning.inherit(settings, vars(plan.settings) | {"total_batch_size": plan.batch_size})
-        count_micro_batches(values["total_batch_size"], values["device_batch_size"], values["max_seq_len"], self.ranks)
-        saved = checkpoint.newest(checkpoint.tag_dir(tag, "sft"))
-        if saved:
-            base = checkpoint.newest(checkpoint.tag_dir(tag))
-            is_same = base and all(
-                saved.meta.get(key, now) == now for key, now in finetuning.origin(settings, base).items()
-            )
-            differences = settings.differences(saved.meta.get("user_config", {}))
-            _refuse_other_run(saved, differences if is_same else ["it came from another base model or other data"])
-        flops = max(0, settings.num_iterations) * values["total_batch_size"] * plan.flops_per_token
-        return Stage(f"Fine-tune {tag} to chat", bool(saved), torchrun(self.ranks, "chat_sft", *flags), flops=flops)
-
-
-def _refuse_other_run(saved: checkpoint.Checkpoint, differences: list[str]) -> None:
-    if differences:
-        raise UserError(
-            f"{saved.folder} holds another run: {'; '.join(differences)}. "
-            "Move that folder away, or set NANOCHAT_BASE_DIR to a new one."
-        )
+        measured = speed.saved_speed(self.bench_home, plan, self.card.device_name, self.ranks)
+        seconds = plan.flops / json.loads(measured.read_bytes())["budget_flops_a_second"] if measured.exists() else None
+        argv = torchrun(self.ranks, "base_train", *self._train_flags(settings.objective), "--resume")
+        title += f", about {units.duration(seconds)} by bench" if seconds else ""
+        return Stage(title, bool(saved and saved.step == plan.steps), argv, flops=plan.flops, seconds=seconds)

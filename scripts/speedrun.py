@@ -14,12 +14,14 @@ from pathlib import Path
 import torch
 
 from nanochat import units
+from nanochat.data.readers import HUB
 from nanochat.errors import UserError, command, suggest
 from nanochat.files import base_dir, json_digest
 from nanochat.flags import Parser, comma_list, config_path, natural, positive
 from nanochat.objectives import OBJECTIVES
 from scripts import chat_web
 from scripts.pipeline import Pipeline
+from scripts.stages import torchrun
 
 OWN_DIRS = "~/.cache/nanochat-diffusion"
 
@@ -28,8 +30,15 @@ def build_parser() -> Parser:
     parser = Parser("speedrun", __doc__)
     add = parser.add_argument
     add("preset", nargs="?", metavar="PRESET", help="by default node on 8 GPUs, gpu on fewer and demo on none")
-    add("--objectives", type=comma_list, default="ar,diffusion", metavar="A,B", help="the models to train")
-    add("--data", nargs="+", metavar="PATH", help="train on these files or folders instead of the preset's text")
+    add("--objectives", type=comma_list, metavar="A,B", help="by default ar,diffusion, or all with --recipe best")
+    add("--recipe", choices=("plain", "best"), default="plain", help="best: each objective's best, at AR's FLOPs")
+    add("--rl", action="store_true", help="add RL after fine-tuning")
+    add(
+        "--data",
+        nargs="+",
+        metavar="PATH",
+        help="train on these files, folders or hf: data sets instead of the preset's text",
+    )
     add("--text-field", help="the field of --data that has the text")
     add("--chat-data", nargs="+", metavar="FILE", help="fine-tune on these conversations instead of the preset's")
     add("--eval-bundle", metavar="PATH", help="the tasks, as a zip or a folder; by default CORE's are downloaded")
@@ -37,6 +46,7 @@ def build_parser() -> Parser:
     add("--device-batch-size", type=positive, help="rows per device and pass; lower it if memory runs out")
     add("--dry-run", action="store_true", help="print the plan and stop")
     add("--own-base-dir", action="store_true", help=f"unless NANOCHAT_BASE_DIR is set, work in {OWN_DIRS}/PRESET")
+    add("--fp8-on-hopper", action="store_true", help="pretrain in fp8 on such a card, if torchao is installed")
     add("--world-documents", type=natural, default=0, help="generate this many documents instead of downloading")
     return parser
 
@@ -47,6 +57,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = build_parser()
     parser.set_defaults(config=first.preset or first.config or ("node" if gpus >= 8 else "gpu" if gpus else "demo"))
     args = parser.parse(argv)
+    args.objectives = args.objectives or (list(OBJECTIVES) if args.recipe == "best" else ["ar", "diffusion"])
     for objective in args.objectives:
         if objective not in OBJECTIVES:
             raise UserError(f"--objectives has the unknown name {objective!r}. {suggest(objective, OBJECTIVES)}")
@@ -58,21 +69,30 @@ def choose_base_dir(args: argparse.Namespace) -> None:
     if not os.environ.get("NANOCHAT_BASE_DIR") and (args.own_base_dir or args.data):
         name = config_path(args.config).stem
         if args.data:
-            name += "-" + json_digest([str(Path(path).resolve()) for path in args.data])[:8]
+            name += (
+                "-"
+                + json_digest([path if path.startswith(HUB) else str(Path(path).resolve()) for path in args.data])[:8]
+            )
         os.environ["NANOCHAT_BASE_DIR"] = str(Path(OWN_DIRS, name).expanduser())
 
 
 @command
 def main(argv: list[str] | None) -> None:
     args = parse(argv)
+    bench_home = base_dir()
     choose_base_dir(args)
-    pipeline = Pipeline(args)
+    pipeline = Pipeline(args, bench_home)
     stages = pipeline.stages
     print(f"Preset {args.config}, in {base_dir()}\n{pipeline.hardware}\n")
     for number, stage in enumerate(stages, 1):
         print(f"{number}. {stage.title}{' (done already)' if stage.done else ''}")
         if stage.argv and not stage.done:
             print(f"     {shlex.join(stage.argv)}")
+    if seconds := sum(stage.seconds or 0 for stage in stages if not stage.done):
+        print(f"Pretraining that bench has measured: about {units.duration(seconds)} in all, without evaluation.")
+    elif not all(stage.done for stage in stages if stage.flops):
+        bench = torchrun(pipeline.ranks, "bench", pipeline.config, "--parts=train")
+        print(f"For this plan to show its hours, first run: {shlex.join(bench)}")
     if not pipeline.has_tasks:
         print("CORE is skipped, to download nothing. To add it, pass --eval-bundle PATH, or run `compare` afterwards.")
     if not pipeline.has_chat:

@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from nanochat.errors import UserError
+from nanochat.errors import Stopped, UserError
+from nanochat.runtime import Stop
+from nanochat.train.checkpoint import Checkpoint
 from scripts.__main__ import module_name
 
 
@@ -20,6 +23,7 @@ class Stage:
     argv: list[str] | None = None  # a command, as the user could type it
     action: Callable[[], object] | None = None  # or a call
     flops: float = 0
+    seconds: float | None = None  # by `bench`
 
     def run(self) -> None:
         if self.action:
@@ -31,6 +35,14 @@ class Stage:
             )
 
 
+def refuse_other_run(saved: Checkpoint, differences: list[str]) -> None:
+    if differences:
+        raise UserError(
+            f"{saved.folder} holds another run: {'; '.join(differences)}. "
+            "Move that folder away, or set NANOCHAT_BASE_DIR to a new one."
+        )
+
+
 def _launch(argv: list[str]) -> int:
     # With this interpreter and this copy of the code, whatever `scripts` folder the current directory has.
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -40,8 +52,14 @@ def _launch(argv: list[str]) -> int:
         launcher = ["-m", "scripts.launch"]
         ranks = int(argv[argv.index("--nproc-per-node") + 1])
         env.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
-    with subprocess.Popen([sys.executable, *launcher, *argv[1:]], env=env) as process:
-        return process.wait()
+    env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")  # torchrun's 30 seconds may be too few to save in
+    with subprocess.Popen([sys.executable, *launcher, *argv[1:]], env=env) as process, Stop().on_signals() as stop:
+        while not stop.asked:
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(0.2)
+        process.terminate()  # a trainer saves first
+        process.wait()
+        raise Stopped
 
 
 def python(name: str, *flags: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 from nanochat.data import conversation, readers
 from nanochat.data.conversation import Message
@@ -11,13 +12,24 @@ from tasks.standard import Mixture
 VALIDATION_SHARE = 0.05
 
 
+def _lower_case(value: Any) -> Any:
+    """The names of fields, roles and types, and never the text."""
+    if isinstance(value, list):
+        return list(map(_lower_case, value))
+    if not isinstance(value, dict):
+        return value
+    fields = {name.lower(): _lower_case(item) for name, item in value.items()}
+    return fields | {name: fields[name].lower() for name in ("role", "type") if isinstance(fields.get(name), str)}
+
+
 def read(files: list[str]) -> list[list[Message]]:
     conversations = []
     for path in map(Path, files):
-        if not path.is_file() or path.suffix.lower() not in (".jsonl", ".parquet"):
-            raise UserError(f"{path} is not a .jsonl or .parquet file. Check the path.")
+        if not path.is_file() or readers.kind(path) not in (".jsonl", ".ndjson", ".json", ".parquet"):
+            raise UserError(f"{path} is not a .jsonl, .json or .parquet file. Check the path.")
         for where, messages in readers.read_rows(path, "messages", "Put each conversation under that name."):
             try:
+                messages = _lower_case(messages)
                 conversation.check(messages)
             except UserError as error:
                 raise UserError(f"{where}: {error}") from error

@@ -54,8 +54,11 @@ class Task:
     def __len__(self) -> int:
         return len(self.order)
 
+    def row(self, index: int) -> Row:
+        return self.table.slice(self.order[index], 1).to_pylist()[0]
+
     def __getitem__(self, index: int) -> list[Message]:
-        return self.convert(self.table.slice(self.order[index], 1).to_pylist()[0])
+        return self.convert(self.row(index))
 
 
 class Mixture:

@@ -1,12 +1,17 @@
 import os
 import shutil
+import threading
+from collections import Counter
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, train
+from mock_hub import Files
 
 from nanochat.data import importer, world, world_chat, world_tasks
+from nanochat.objectives import OBJECTIVES
 from scripts import chat_sft, tok_train
 
 
@@ -72,7 +77,7 @@ def chat_template(world_template, tmp_path_factory):
     world_chat.write_files(folder / "chat", 200, seed=0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NANOCHAT_BASE_DIR", str(folder))
-        for flags in (["--objective=ar", "--device-type=cpu"], ["--objective=diffusion", "--device-type=cpu"]):
+        for flags in ([f"--objective={name}", "--device-type=cpu"] for name in OBJECTIVES):
             train(*flags, "--max-seq-len=64")
             data = [f"--data={folder / 'chat' / 'train.jsonl'}", "--eval-tokens=256", "--init-lr-frac=0.001"]
             chat_sft.main([*flags, *data, "--num-iterations=1"])
@@ -83,3 +88,20 @@ def chat_template(world_template, tmp_path_factory):
 def chatty(chat_template, monkeypatch):
     monkeypatch.setenv("NANOCHAT_BASE_DIR", str(chat_template))
     return chat_template
+
+
+@pytest.fixture
+def own(chat_template, base):
+    """A copy of that, to write into."""
+    shutil.copytree(chat_template, base)
+    return base
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.files, server.fetches, server.url = {}, Counter(), f"http://127.0.0.1:{server.server_port}"
+        server.mishaps, server.starts = [], []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()

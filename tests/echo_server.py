@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 import uvicorn
-from helpers import Stub, random_objective
+from helpers import Stub, random_objective, scripted_ar
 
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.serve.app import make_app
@@ -44,9 +44,7 @@ def serve(api_key=None, queue_size=4):
     """Yields (address, the diffusion stub, whose `inputs` list every pass)."""
     diffusion, ar = Stub(265, probabilities), random_objective("ar", 265, seq_len=512)
     diffusion.chat_defaults = {"order": "ancestral", "steps": 4}
-    ar.reader = lambda jobs: (
-        lambda passes: [torch.eye(265)[[wanted_text(each.tokens)[len(each.tokens)]]].log() for each in passes.values()]
-    )
+    scripted_ar(ar, wanted_text)
     engines = [
         Engine("diffusion", diffusion, BYTES, True, ["<i>An example</i>"]),
         Engine("ar", ar, BYTES, True),

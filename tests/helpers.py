@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,12 @@ import torch
 from nanochat.model.config import GPTConfig
 from nanochat.model.gpt import GPT
 from nanochat.objectives import OBJECTIVES
+from nanochat.objectives.base import Noise
 from nanochat.objectives.diffusion import MaskedDiffusion
 from nanochat.runtime import Runtime
 from nanochat.train.checkpoint import SOURCES
 from nanochat.train.pretraining import Pretraining
-from nanochat.train.settings import Settings
+from nanochat.train.step import train_step
 from scripts import base_train
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +35,7 @@ def read_json(path):
 
 
 def settings_of(*flags):
-    return Settings.from_flags(base_train.build_parser().parse(list(flags)))
+    return base_train.parse(list(flags))
 
 
 def tiny_run(*flags, runtime=CPU):
@@ -59,7 +62,7 @@ def metrics(base, tag, source="base"):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def random_objective(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_heads=2, runtime=CPU):
+def random_objective(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_heads=2, runtime=CPU, **recipe):
     """With every weight random: a fresh network has zero projections, so its tokens do not yet see each other."""
     cls = OBJECTIVES[name]
     config = GPTConfig(seq_len, vocab_size, layers, 2, kv_heads, 32, pattern, cls.extra_tokens)
@@ -69,7 +72,7 @@ def random_objective(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_
         for parameter in model.parameters():
             scale = 0.2 * torch.randn(parameter.shape, generator=rng)
             parameter.copy_(scale + 0.7 * (parameter.ndim == 1))
-    return cls(model)
+    return cls(model, replace(cls.recipes["plain"], **recipe))
 
 
 class Stub(MaskedDiffusion):
@@ -91,6 +94,21 @@ class Stub(MaskedDiffusion):
             .clamp_min(1e-30)
             .log()
         )
+
+
+def scripted_ar(objective, wanted_text):
+    """Make a byte-level AR model write `wanted_text(tokens so far)`."""
+
+    def read(passes):
+        return torch.eye(265)[[wanted_text(each.tokens)[len(each.tokens)] for each in passes.values()]].log()
+
+    objective.reader = lambda jobs: nullcontext(read)
+    return objective
+
+
+def one_step(objective, optimizer, scale, rows, schedule, step=0):
+    batch = objective.training_batch(rows, Noise(0, step, 0, len(rows)))
+    return train_step(objective, optimizer, scale, [batch], schedule, rows.numel())
 
 
 def python(*argv, cwd=ROOT, env=None, check=True):

@@ -6,19 +6,19 @@ from nanochat.data.tokenizer import Tokenizer
 from nanochat.errors import UserError
 from nanochat.evals import samples
 from nanochat.files import write_json
-from nanochat.train import checkpoint
+from nanochat.train import catalog, checkpoint, folder
 from scripts import tok_train
 
 
 def test_a_model_is_never_picked_across_objectives(small):
     train("--depth=3")
     train()
-    assert checkpoint.find().tag == "d3"
+    assert catalog.find().tag == "d3"
     train("--objective=diffusion", "--depth=3")
     train("--objective=diffusion")
     with pytest.raises(UserError, match=r"d2 \(ar\), d3 \(ar\), diffusion-d2 .* --model-tag or --objective"):
-        checkpoint.find()
-    assert [checkpoint.find(objective=name).tag for name in ("ar", "diffusion")] == ["d3", "diffusion-d3"]
+        catalog.find()
+    assert [catalog.find(objective=name).tag for name in ("ar", "diffusion")] == ["d3", "diffusion-d3"]
     for wrong, message in [
         ({"tag": "difusion-d2"}, "Did you mean diffusion-d2"),
         ({"tag": "d2", "objective": "diffusion"}, "fits none of"),
@@ -26,16 +26,16 @@ def test_a_model_is_never_picked_across_objectives(small):
         ({"tag": "../d2"}, "not a plain name"),
     ]:
         with pytest.raises(UserError, match=message):
-            checkpoint.find(**wrong)
+            catalog.find(**wrong)
 
 
 def test_a_run_is_not_overwritten_by_surprise(small):
     train()
-    with pytest.raises(SystemExit, match="already holds a run, up to step 4.*--resume-from-step.*--overwrite"):
+    with pytest.raises(SystemExit, match="already holds a run, up to step 4.*--resume.*--overwrite"):
         train("--num-iterations=2")
     with pytest.raises(SystemExit, match="total batch"):
         train("--overwrite", "--total-batch-size=7")
-    assert checkpoint.find().step == 4 and len(metrics(small, "d2")) == 5
+    assert catalog.find().step == 4 and len(metrics(small, "d2")) == 5
     train("--num-iterations=2", "--overwrite")
     assert checkpoint.saved_steps(checkpoint.tag_dir("d2")) == [2] and len(metrics(small, "d2")) == 3
 
@@ -47,30 +47,30 @@ def test_the_tokenizer_under_a_checkpoint_is_guarded(small):
     tok_train.main(["--vocab-size=512", "--max-chars=20000", "--overwrite"])
     assert Tokenizer.load().vocab_size == 512  # so its size alone would not give it away
     with pytest.raises(UserError, match="trained with another tokenizer"):
-        checkpoint.find().load(Tokenizer.load(), CPU)
+        catalog.find().load(CPU)
 
 
 def test_resuming_checks_the_run_and_obeys_learning_rates(small):
     train("--save-every=2")
     with pytest.raises(UserError, match="objective was ar and is now diffusion"):
-        tiny_run("--resume-from-step=2", "--objective=diffusion", "--model-tag=d2")
+        tiny_run("--resume-from-step=2", "--objective=diffusion", "--model-tag=d2", "--overwrite")
     with pytest.raises(UserError, match="total_batch_size was 256 and is now 512"):
-        tiny_run("--resume-from-step=2", "--total-batch-size=512")
-    run = tiny_run("--resume-from-step=2", "--matrix-lr=0")
+        tiny_run("--resume-from-step=2", "--total-batch-size=512", "--overwrite")
+    run = tiny_run("--resume-from-step=2", "--matrix-lr=0", "--overwrite")
     before = [matrix.clone() for matrix in run.objective.model.transformer.h.parameters()]
     run.train()
     assert all(map(torch.equal, before, run.objective.model.transformer.h.parameters()))
     assert [line["step"] for line in metrics(small, "d2")] == list(range(5))
-    checkpoint.find(step=2).optimizer_path(0).unlink()
-    with pytest.raises(UserError, match="optimizer files of step 2"):
+    catalog.find(step=2).optimizer_path(0).unlink()
+    with pytest.raises(UserError, match="optim_000002_rank0.pt is damaged or missing"):
         tiny_run("--resume-from-step=2")
 
 
 def test_a_damaged_newest_checkpoint_is_named_and_passed_over(small, capsys):
     train("--save-every=2")
-    path = checkpoint.find().model_path
+    path = catalog.find().model_path
     path.write_bytes(path.read_bytes()[:5000])
-    assert checkpoint.find().step == 2 and "Passing over step 4" in capsys.readouterr().err
+    assert catalog.find().step == 2 and "Passing over step 4" in capsys.readouterr().err
 
 
 def test_the_last_step_is_saved_before_it_is_evaluated(small, monkeypatch):
@@ -80,35 +80,35 @@ def test_the_last_step_is_saved_before_it_is_evaluated(small, monkeypatch):
     monkeypatch.setattr(samples, "complete", out_of_memory)
     with pytest.raises(MemoryError):
         train("--sample-every=100")
-    assert checkpoint.find().step == 4 and checkpoint.find().load(Tokenizer.load(), CPU)
+    assert catalog.find().step == 4 and catalog.find().load(CPU)
 
 
 def test_older_nanochat_checkpoints_load_with_newer_features_off(small):
     train()
-    saved = checkpoint.find()
+    saved = catalog.find()
     weights = torch.load(saved.model_path)
     old = {f"_orig_mod.{k}": v.bfloat16() for k, v in weights.items() if "lambda" not in k and "smear" not in k}
     torch.save(old, saved.model_path)
     config = {key: value for key, value in saved.meta["model_config"].items() if key != "window_pattern"}
     write_json(saved.meta_path, {"model_config": config})
-    model = checkpoint.find().load(Tokenizer.load(), CPU).model
+    model = catalog.find().load(CPU).model
     assert model.config.window_pattern == "L" and model.lm_head.weight.dtype == torch.float32
     scalars = torch.cat([model.resid_lambdas, model.x0_lambdas, model.smear_lambda, model.backout_lambda])
     assert scalars.tolist() == [1, 1, 0, 0, 0, 0]
     torch.save(weights | {"stranger": torch.zeros(1)}, saved.model_path)
     with pytest.raises(UserError, match="does not fit"):
-        checkpoint.find().load(Tokenizer.load(), CPU)
+        catalog.find().load(CPU)
 
 
 def test_a_newer_format_is_refused(small):
     train()
-    checkpoint.find().amend(format_version=checkpoint.FORMAT_VERSION + 1)
+    catalog.find().amend(format_version=checkpoint.FORMAT_VERSION + 1)
     with pytest.raises(UserError, match="Upgrade"):
-        checkpoint.find().load(Tokenizer.load(), CPU)
+        catalog.find().load(CPU)
 
 
 def test_two_runs_cannot_share_a_tag(small):
-    with checkpoint.claim(checkpoint.tag_dir("d2")), pytest.raises(SystemExit, match="Another run is writing"):
+    with folder.claim(checkpoint.tag_dir("d2"), []), pytest.raises(SystemExit, match="Another run is writing"):
         train()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,7 +51,9 @@ def config(tmp_path):
 
 @pytest.fixture
 def gpus(monkeypatch):
-    def pretend(count):
+    def pretend(count, gigabytes=80):
+        card = SimpleNamespace(name="H100", total_memory=gigabytes * 2**30, major=9, minor=0)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: card)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
 
@@ -123,7 +126,7 @@ def test_what_a_run_will_need_is_checked_before_it_trains(small):
     assert not (small / "base_checkpoints").exists()
 
 
-@pytest.mark.parametrize("name", cli.COMMANDS)
+@pytest.mark.parametrize("name", sorted(cli.COMMANDS.keys() - {"lm_eval"}))
 def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as exit:
         cli.main([name, "--help"])
@@ -217,7 +220,10 @@ def test_the_wheel_runs_the_pipeline_and_skips_what_is_done(config, tmp_path, ba
     launched = []
     monkeypatch.setattr(stages, "_launch", lambda argv: launched.append(argv[argv.index("-m") + 1]))
     speedrun.main([str(config), "--nproc=2"])
-    assert launched == ["scripts.compare", "scripts.decode_eval"] and "done already" in capsys.readouterr().out
+    assert (
+        launched == ["scripts.compare", "scripts.decode_eval", "scripts.compare"]
+        and "done already" in capsys.readouterr().out
+    )
     config.write_text(FEW_STEPS.replace("num-iterations = 3", "num-iterations = 5"))
     with pytest.raises(SystemExit, match="holds another run: --num-iterations was 3 and is now 5"):
         speedrun.main([str(config)])

@@ -1,17 +1,24 @@
 """The tokenizer, the loader, imports and the demo's world."""
 
+import bz2
+import csv
+import gzip
+import io
 import itertools
 import json
+import lzma
 import pickle
 import random
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiktoken
 
-from nanochat.data import importer, shards, world, world_tasks
-from nanochat.data.loader import Loader, Position, read_chunks
+from nanochat.data import importer, pieces, shards, world, world_tasks
+from nanochat.data.loader import Loader, Position
+from nanochat.data.pieces import cut
 from nanochat.data.tokenizer import SPLIT_PATTERN, Tokenizer, tokenizer_path
 from nanochat.errors import UserError
 from scripts import data_import, tok_eval, tok_train
@@ -103,8 +110,8 @@ def test_packing_is_best_fit(seed):
 
 def test_later_epochs_start_at_the_first_shard(base):
     write_shards(base / "base_data", list("abcd"), list("efgh"), ["val"])  # nanochat's older folder name
-    chunks = read_chunks(shards.split_paths("train"), 0, 1, after=Position(1, 0, 1))
-    read = [("".join(texts), position.epoch) for texts, position in itertools.islice(chunks, 7)]
+    loader = Loader(BYTES, "train", 1, 8, after=Position(1, 0, 1))
+    read = [("".join(loader._read_chunk()), loader.position.epoch) for _ in range(7)]
     assert read == [("gh", 1), ("ab", 2), ("cd", 2), ("ef", 2), ("gh", 2), ("ab", 3), ("cd", 3)]
 
 
@@ -124,10 +131,10 @@ def test_cutting_loses_only_white_space():
     rng = random.Random(0)
     for _ in range(300):
         text, limit = random_text(rng, rng.randint(0, 200)), rng.randint(1, 60)
-        pieces = list(importer.cut(text, limit))
+        pieces = list(cut(text, limit))
         assert "".join("".join(pieces).split()) == "".join(text.split())
         assert all(piece.strip() and len(piece) <= limit for piece in pieces)
-    assert list(importer.cut("One. Two.\n\nSix\n\nTen. Eleven twelve", 15)) == [
+    assert list(cut("One. Two.\n\nSix\n\nTen. Eleven twelve", 15)) == [
         "One. Two.\n\nSix",
         "Ten.",
         "Eleven twelve",
@@ -145,6 +152,72 @@ def test_a_few_text_files_give_disjoint_splits_with_nothing_lost(tmp_path, capsy
     assert val and sorted(train + val) == sorted(sum(paragraphs, [])) and train != sorted(train)
     assert "Skipping 1 file" in capsys.readouterr().out
     assert next(Loader(BYTES, "val", 1, 8, rank=7, world_size=8)).shape == (1, 9)
+
+
+def test_every_format_and_every_way_of_saving_it_gives_the_same_shards(tmp_path, monkeypatch):
+    texts = [f'Número {i}, "quoted";\ttabbed\nand a second line' for i in range(40)]
+    rows = [{"id": i, "Text": text} for i, text in enumerate(texts)]
+
+    def table(separator):
+        writer = csv.DictWriter(out := io.StringIO(), ["id", "Text"], delimiter=separator, lineterminator="\n\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        return out.getvalue()
+
+    files = {"jsonl": "\n\n".join(map(json.dumps, rows)), "json": json.dumps(rows, indent=1), "csv": table(",")}
+    files |= {"tsv": table("\t"), "lines.JSON": "\n".join(map(json.dumps, rows))}
+    packers = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+    packers[".zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for (kind, text), (suffix, pack) in zip([*files.items()] * 2, [*packers.items(), *[("", bytes)] * 5], strict=True):
+        windows = b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
+        (tmp_path / f"a.{kind}{suffix}").write_bytes(pack(windows))
+    results = set()
+    for path in list(tmp_path.glob("a.*")):
+        monkeypatch.setenv("NANOCHAT_BASE_DIR", str(tmp_path / f"base-{path.name}"))
+        importer.import_sources([path], "text", 100, None)
+        assert sorted(sum(imported(), [])) == sorted(texts), path
+        results.add(tuple(path.read_bytes() for path in shards.all_paths()))
+    assert len(results) == 1
+
+
+def test_a_data_set_is_streamed_and_reported(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.jsonl").write_text(
+        "".join(json.dumps({"body": f"Row {i}" * (i > 0)}) + "\n" for i in range(90))
+    )
+    with pytest.raises(SystemExit, match="row 1 has no field text. It has: body"):
+        data_import.main([f"hf:{tmp_path / 'set'}"])
+    data_import.main([f"hf:{tmp_path / 'set'}", "--text-field=body", "--max-documents=50"])
+    assert sorted(sum(imported(), [])) == sorted(f"Row {i}" for i in range(1, 50))
+    out = capsys.readouterr().out
+    assert "50 document(s), and skipped 1" in out and "node: an estimated" in out and "epochs of AR" in out
+
+
+def test_a_book_beside_many_notes_is_trained_on_whole():
+    book = [f"Paragraph {i} of the book." for i in range(900)]
+    notes = [f"Note {i} begins.\n\nNote {i} ends." for i in range(60)]
+    assert importer.import_documents(["\n\n".join(book), *notes], 27, {})["whole_documents"]
+    train, val = imported()
+    assert set(book) < set(train) and not {text.split()[1] for text in val} & {
+        t.split()[1] for t in train if "Note" in t
+    }
+
+
+def test_memory_stays_level_at_ten_times_the_text(tmp_path, monkeypatch):
+    for name, value in {"BUCKETS": 4, "BUCKET_BYTES": 2**16, "KEYS": 2**12}.items():
+        monkeypatch.setattr(pieces, name, value)
+    monkeypatch.setattr(importer, "ROW_GROUPS", 10**4)
+    peaks = []
+    for count in (300, 3000):
+        monkeypatch.setenv("NANOCHAT_BASE_DIR", str(tmp_path / str(count)))
+        tracemalloc.start()
+        importer.import_documents((f"{i} " + "word " * 200 for i in range(count)), 2000, {})
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert sorted(int(text.split()[0]) for text in sum(imported(), [])) == list(range(count))
+    assert peaks[1] < 1.5 * peaks[0] < 1_000_000
 
 
 def test_a_document_and_its_copies_stay_on_one_side(tmp_path):
@@ -182,6 +255,16 @@ def test_shards_keep_their_split_and_are_never_overwritten(tmp_path, monkeypatch
         ("a.txt", b"", "too little text"),
         ("a.parquet", b"PAR1", "not a whole parquet file"),
         ("a.docx", b"", "Convert it"),
+        ("a.txt", b"ok\n\nca\xe9", "line 3 is not UTF-8"),
+        ("a.txt.gz", b"plain", "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be read"),
+        ("a.json", b'[{"text": "a"},\n{"text": ', "line 2 is not JSON"),
+        ("a.json", b'{"data": [{"text": "a"}]}', "no field text. It has: data"),
+        ("a.csv", b"id;text\n1;a", "line 1 has no field text. It has: id;text.* with commas"),
+        ("a.csv", b"id,text\n1,a\n2,b, c", "line 3 has 3 column"),
+        ("a.csv", b'text\n"open\nmore', "line 3: unexpected end"),
+        ("a.csv", b"text,text\na,b", "more than one field"),
+        ("a.tsv", b"id,text\n1,a", "with tabs"),
     ],
 )
 def test_a_bad_file_gets_a_message_and_leaves_nothing(tmp_path, base, name, content, message):

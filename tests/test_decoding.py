@@ -8,14 +8,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import Stub, random_objective
+from helpers import Stub, random_objective, scripted_ar
 from pytest import approx
 
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.errors import UserError
 from nanochat.evals import decoding as quality
+from nanochat.model import graphs
 from nanochat.model.cache import KVCache
-from nanochat.objectives.decoding import MASK, ORDERS, Job, Sampling
+from nanochat.objectives.decoding import MASK, Job, Pass
+from nanochat.objectives.sampling import MODES, ORDERS, Sampling
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.serve import terminal
 from nanochat.serve.calculator import calculate
@@ -23,6 +25,10 @@ from nanochat.serve.engine import Engine, SettledText
 
 BYTES = Tokenizer.train([""], 265)
 WAYS = [*(("diffusion", {"order": order}) for order in ORDERS), ("diffusion", {"refine": 0.3}), ("ar", {})]
+WAYS += [("block", {"mode": mode}) for mode in MODES] + [
+    ("block", {"order": "left-to-right"}),
+    ("block", {"refine": 0.3}),
+]
 EVERY_WAY = pytest.mark.parametrize(("name", "options"), WAYS, ids=str)
 
 
@@ -34,20 +40,37 @@ def revealed_by_pass(objective, job):
     return [[event.position for event in update.events] for update in objective.decode([job])][1:]
 
 
+@pytest.fixture(params=["exact shapes", "rounded up, as for CUDA graphs"])
+def shapes(request, monkeypatch):
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", () if request.param == "exact shapes" else ("cpu",))
+
+
 @torch.no_grad()
-def test_the_cache_gives_the_uncached_output_however_it_is_fed():
+def test_the_cache_gives_the_uncached_output_however_it_is_fed(shapes):
     model, rng = random_objective("ar", seq_len=8, kv_heads=1).model, np.random.default_rng(0)
     texts, cache, lengths = rng.integers(11, size=(3, 120)).tolist(), KVCache(model, 3, 120), np.zeros(3, int)
-    for step in range(25):  # one token or several, from a first input of one token to far past the windows
-        if step == 12:
-            cache.keep([2, 0])
-            texts, lengths = [texts[2], texts[0]], lengths[[2, 0]]
-        lengths += rng.integers(1, 5, len(texts)) if step else 1
-        for text, n, cached in zip(
-            texts, lengths, cache.last_hidden([t[:n] for t, n in zip(texts, lengths, strict=True)]), strict=True
-        ):
-            whole = model.hidden(torch.tensor([text[:n]]), model.layout(n, causal=True))
+    cache.start(3)
+    for step in range(28):  # one token or several, from a first input of one token to far past the windows
+        if step in (12, 20):
+            cache.keep(kept := [0, 2] if step == 12 else [1])
+            texts, lengths = [texts[row] for row in kept], lengths[kept]
+        if step % 5 == 4:  # as when a draft is rejected
+            texts[0][lengths[0] - 2] = (texts[0][lengths[0] - 2] + 1) % 11
+        lengths += rng.integers(1, 5, len(texts)) if step % 3 else 1
+        passes = [Pass(text[:n], [n - 1], []) for text, n in zip(texts, lengths.tolist(), strict=True)]
+        for each, cached in zip(passes, cache.hidden(passes), strict=True):
+            whole = model.hidden(torch.tensor([each.tokens]), model.layout(len(each.tokens), causal=True))
             torch.testing.assert_close(cached, whole[0, -1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["ar", "diffusion", "block"])
+def test_shapes_rounded_up_for_graphs_change_no_token(name, monkeypatch):
+    jobs = [Job([1, 2, 3] * n, 12 - n, Sampling(seed=n), stop=[7]) for n in (1, 2, 5)]
+    exact = [update.tokens for update in random_objective(name).generate(jobs)]
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cpu",))
+    objective = random_objective(name)
+    for _ in range(2):  # the second time, with the cache that the first left
+        assert [update.tokens for update in objective.generate(jobs)] == exact
 
 
 @EVERY_WAY
@@ -240,16 +263,10 @@ def scripted(name, call):
 
     if name == "diffusion":
         return Engine(name, Stub(265, lambda text: one_hot(script(text)[: len(text)], 265)), BYTES, True)
-    objective = random_objective("ar", 265, seq_len=64)
-    objective.reader = lambda jobs: (
-        lambda passes: [
-            torch.tensor(one_hot([script(each.tokens)[len(each.tokens)]], 265)).log() for each in passes.values()
-        ]
-    )
-    return Engine(name, objective, BYTES, True)
+    return Engine(name, scripted_ar(random_objective("ar", 265, seq_len=64), script), BYTES, True)
 
 
-@EVERY_WAY
+@pytest.mark.parametrize(("name", "options"), [way for way in WAYS if way[0] != "block"], ids=str)
 def test_the_calculator_in_any_thread(name, options):
     replies = []
 

@@ -7,18 +7,20 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_objective, settings_of
+from helpers import CPU, one_step, random_objective, settings_of
 from pytest import approx
 
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.model.gpt import GPT, IGNORE
+from nanochat.objectives import ar
 from nanochat.objectives.base import Noise
-from nanochat.objectives.decoding import Job, Sampling
+from nanochat.objectives.decoding import Job
 from nanochat.objectives.diffusion import CHAIN_MASKS, EPSILON, MaskedDiffusion
+from nanochat.objectives.sampling import Sampling
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.train.optimizer import Optimizer
 from nanochat.train.plan import make_plan
-from nanochat.train.step import LossScale, train_step
+from nanochat.train.step import LossScale
 
 CHAIN, BOUND = Scoring("chain"), Scoring("bound")
 
@@ -112,8 +114,7 @@ def test_noise_is_stratified_and_depends_only_on_seed_step_and_row():
 def test_a_draw_that_masks_nothing_gives_zero_loss_and_finite_gradients():
     objective, rows = random_objective("diffusion"), torch.tensor([[0, 1, 2]])
     batches = (objective.training_batch(rows, Noise(0, step, 0, 1)) for step in range(100))
-    loss, count = objective.loss(next(batch for batch in batches if not batch.weights.any()))
-    loss.backward()
+    loss, count = objective.loss(next(batch for batch in batches if not batch.weights.any()), torch.ones(()))
     assert (loss, count) == (0, 1) and all(p.grad.isfinite().all() for p in objective.model.parameters())
 
 
@@ -129,7 +130,9 @@ def test_chain_is_one_pass_a_token_on_a_fixed_number_of_masks():
         assert [reading.log_prob[0] for reading in readings[:2]] == approx(steps[:2], abs=1e-5)
 
 
-@pytest.mark.parametrize(("name", "scoring"), [("ar", CHAIN), ("diffusion", CHAIN), ("diffusion", BOUND)])
+@pytest.mark.parametrize(
+    ("name", "scoring"), [("ar", CHAIN), *itertools.product(["diffusion", "block"], [CHAIN, BOUND])]
+)
 @pytest.mark.parametrize("seq_len", [8, 256], ids=["windows", "full"])
 def test_scores_ignore_padding_and_batch_neighbours(name, scoring, seq_len):
     objective, rng = random_objective(name, seq_len=seq_len, kv_heads=1), np.random.default_rng(0)
@@ -185,13 +188,28 @@ def test_an_overfitted_model_writes_its_text_back_from_all_masks():
     objective = MaskedDiffusion(GPT(plan.config, CPU.device, CPU.dtype).initialize(0))
     optimizer, rows = Optimizer(objective.model, plan.learning_rates, CPU), torch.tensor([row] * 8)
     for step in range(plan.steps):
-        train_step(
-            objective,
-            optimizer,
-            LossScale(CPU),
-            [objective.training_batch(rows, Noise(0, step, 0, 8))],
-            plan.schedule(step),
-        )
+        one_step(objective, optimizer, LossScale(CPU), rows, plan.schedule(step), step)
     jobs = [Job(row[:1], 128, Sampling(temperature=0, block=128, steps=32, seed=seed)) for seed in range(3)]
     for update in objective.generate(jobs):
         assert update.tokens == row[1:129] and update.passes <= 32
+
+
+@pytest.mark.parametrize("max_nodes", [3, 1024])
+def test_a_tree_of_options_scores_as_each_alone_and_reads_the_prompt_once(monkeypatch, max_nodes):
+    monkeypatch.setattr(ar, "MAX_NODES", max_nodes)
+    objective, rng = random_objective("ar", seq_len=8, kv_heads=1), np.random.default_rng(0)
+    prompts = [rng.integers(11, size=n).tolist() for n in (1, 4, 12, 40)]
+    spans = [
+        Span(np.array(p + rng.integers(2, size=rng.integers(1, 6)).tolist()), len(p), len(p) % 3)
+        for p in prompts
+        for _ in range(4)
+    ]
+    alone = [
+        sum(log_probs(objective, s.tokens)[i - 1, s.tokens[i]].item() for i in range(s.start, len(s.tokens)))
+        for s in spans
+    ]
+    assert objective.log_probs(spans, CHAIN) == approx(alone, abs=1e-4)
+    assert (
+        max_nodes == 3
+        or objective.input_tokens([q for s in spans[8:12] for q in objective.queries(s, CHAIN)]) < 12 + 16
+    )

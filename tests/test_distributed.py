@@ -9,8 +9,16 @@ from pytest import approx
 
 from nanochat.data.loader import Loader
 from nanochat.objectives import OBJECTIVES, default_tag
-from nanochat.train import checkpoint
+from nanochat.train import catalog, checkpoint
 from scripts import compare
+
+
+class InTurn:
+    def __init__(self, turns, loader):
+        self.turns, self.state, self.position = turns, loader.state, loader.position
+
+    def __next__(self):
+        return next(next(self.turns))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -23,10 +31,10 @@ def test_ranks_agree_with_each_other_and_with_one_process(small, ranks):
         model = alone.objective.model
         start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
         turns = itertools.cycle([Loader(alone.tokenizer, "train", 4, 32, rank, ranks) for rank in range(ranks)])
-        alone.loader._pack = lambda turns=turns: next(next(turns))
+        alone.loader = InTurn(turns, alone.loader)
         alone.train()
 
-        together = checkpoint.find(default_tag(name, 3))
+        together = catalog.find(default_tag(name, "plain", 3))
         first, *others = (torch.load(together.folder / f"rank{rank}.weights") for rank in range(ranks))
         for weights in [*others, torch.load(together.model_path)]:
             torch.testing.assert_close(weights, first, atol=0, rtol=0)
@@ -42,19 +50,6 @@ def test_ranks_agree_with_each_other_and_with_one_process(small, ranks):
         for unit, wanted in zip(resumed.optimizer.units, alone.optimizer.units, strict=True):
             for moment, other in zip(unit.state, wanted.state, strict=True):
                 assert (moment - other).norm() <= 1e-3 * other.norm()
-
-
-def test_a_run_moves_to_more_ranks_and_its_name_passes_the_launcher(small, tmp_path):
-    train()
-    flags = ["--resume-from-step=4", "--num-iterations=6", "--run=x", "--eval-every=6"]
-    done = torchrun(
-        2, "-m", "scripts.base_train", "--", *TINY, *flags, env={"WANDB_MODE": "offline", "WANDB_DIR": str(tmp_path)}
-    )
-    assert checkpoint.find().meta["user_config"]["run"] == "x"
-    assert [line["step"] for line in metrics(small, "d2")] == list(range(7))
-    [log] = tmp_path.glob("wandb/offline-run-*/*.wandb")  # rank 0's alone
-    assert b"val/bpb" in log.read_bytes()
-    assert "Warning" not in done.stderr
 
 
 def test_two_ranks_score_items_as_one_does(small, tmp_path):

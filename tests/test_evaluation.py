@@ -19,7 +19,7 @@ from nanochat.evals import bpb, core, paired, store
 from nanochat.evals.bundle import Task, open_bundle
 from nanochat.evals.table import Table
 from nanochat.objectives.scoring import Scoring, Span
-from nanochat.train import checkpoint
+from nanochat.train import catalog
 from scripts import base_eval, compare
 
 BOTH = pytest.mark.parametrize("name", ["ar", "diffusion"])
@@ -184,7 +184,7 @@ def test_base_eval_writes_its_json_and_a_csv_named_for_the_model(small, tmp_path
     assert report["bpb"].keys() >= {"train", "val", "is_bound", "chain"} and report["core"]["scoring"] == "chain"
     assert report["core"]["tasks"]["demo_sums"].keys() >= {"accuracy", "centered", "n"}
     base_eval.main(["--eval=core", "--max-per-task=2"])
-    assert len(list(small.glob(f"base_eval/base_model_{checkpoint.find().tag}_000004_max*.csv"))) == 2
+    assert len(list(small.glob(f"base_eval/base_model_{catalog.find().tag}_000004_max*.csv"))) == 2
 
 
 def test_a_hugging_face_model_stands_in_the_table(small, tmp_path, capsys):

@@ -4,25 +4,25 @@ import json
 
 import pytest
 import torch
-from helpers import CPU, random_objective, torchrun
+from helpers import CPU, one_step, random_objective, torchrun
 
 from nanochat import runtime
 from nanochat.model import speedups
-from nanochat.objectives.base import Noise
-from nanochat.objectives.decoding import Job, Sampling
+from nanochat.objectives.decoding import Job
+from nanochat.objectives.sampling import Sampling
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.runtime import Runtime
 from nanochat.train.optimizer import LearningRates, Optimizer, Schedule
-from nanochat.train.step import LossScale, train_step
+from nanochat.train.step import LossScale
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", ["ar", "diffusion"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", ["ar", "diffusion", "block"])]
 ROWS = torch.randint(64, (4, 513), generator=torch.Generator().manual_seed(0))
 
 
 def losses_of_four_steps(name, where, compiled):
     objective = random_objective(name, vocab_size=64, seq_len=512, pattern="S", runtime=where)
     assert speedups.accelerate(objective.model, objective.causal, compiled, print) == compiled
-    assert objective.model.sparse_windows == compiled
+    assert objective.model.sparse_masks == compiled
     optimizer = Optimizer(objective.model, LearningRates(0.01, 0.01, 0.01, 0.01), where, compiled)
     scale = LossScale(where)
     scale.value.clamp_(max=256)
@@ -30,15 +30,7 @@ def losses_of_four_steps(name, where, compiled):
     for step in range(4):
         if where is not CPU and step == 2:
             torch.cuda.set_sync_debug_mode("error")
-        results.append(
-            train_step(
-                objective,
-                optimizer,
-                scale,
-                [objective.training_batch(ROWS, Noise(0, step, 0, 4))],
-                Schedule(1, 0.9, 0.1),
-            )
-        )
+        results.append(one_step(objective, optimizer, scale, ROWS, Schedule(1, 0.9, 0.1), step))
     torch.cuda.set_sync_debug_mode("default")
     return [result[0].item() for result in results]
 

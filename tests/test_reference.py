@@ -17,10 +17,11 @@ from nanochat.errors import UserError
 from nanochat.evals import core, samples
 from nanochat.evals.bundle import open_bundle
 from nanochat.model.gpt import GPT, IGNORE
-from nanochat.objectives.decoding import Job, Sampling
+from nanochat.objectives.decoding import Job
+from nanochat.objectives.sampling import Sampling
 from nanochat.objectives.scoring import Scoring
 from nanochat.runtime import Runtime
-from nanochat.train import checkpoint
+from nanochat.train import catalog
 from nanochat.train.optimizer import parameter_groups
 from nanochat.train.plan import make_plan
 from nanochat.train.pretraining import Pretraining
@@ -28,7 +29,7 @@ from scripts import base_eval, tok_train
 
 
 def load_d4(runtime=CPU):
-    return checkpoint.find("d4").load(Tokenizer.load(), runtime)
+    return catalog.find("d4").load(runtime)
 
 
 def test_tokenizer(upstream):
@@ -77,28 +78,26 @@ def test_loader(upstream):
 
 
 def test_forward_and_backward(upstream):
-    tensors, expected, model = (
-        load_file(upstream / "forward.safetensors"),
-        read_json(upstream / "forward.json"),
-        load_d4().model,
-    )
+    tensors, expected = load_file(upstream / "forward.safetensors"), read_json(upstream / "forward.json")
+    objective = load_d4()
+    model = objective.model
     rows, long_row, layout = tensors["rows"].long(), tensors["long_row"].long(), model.layout(512, causal=True)
-    assert (model.config.windows, model.config.flops_per_token(True)) == (
+    assert (model.config.windows, model.config.flops_per_token()) == (
         expected["windows"],
         expected["flops_per_token"],
     )
     logits = model.logits(model.hidden(rows[:, :-1], layout))[:, tensors["positions"].long()]
-    losses = model(rows[:, :-1], rows[:, 1:], layout)
-    long_losses = model(long_row[:, :-1], long_row[:, 1:], model.layout(1200, causal=True))
+    batch = objective.training_batch(rows, None)
+    losses = objective.token_losses(batch, torch.tensor(1 / batch.n_tokens))
+    long_losses = objective.token_losses(objective.training_batch(long_row, None))
     for name, ours in (("logits", logits), ("token_loss", losses), ("long_token_loss", long_losses)):
         torch.testing.assert_close(ours, tensors[name], atol=5e-5, rtol=0)
     assert losses.mean().item() == approx(expected["loss"], abs=1e-5)
-    losses.mean().backward()
     norms = {name: parameter.grad.norm().item() for name, parameter in model.named_parameters()}
     assert norms == approx(expected["gradient_norms"], rel=1e-4)
     targets = rows[:, 1:].clone()
     targets[:, ::3] = IGNORE
-    loss = model(rows[:, :-1], targets, layout).sum() / (targets != IGNORE).sum()
+    loss = objective.loss(batch._replace(targets=targets))[0] / (targets != IGNORE).sum()
     assert loss.item() == approx(expected["loss_every_third_target_ignored"], abs=1e-5)
 
 
@@ -137,7 +136,8 @@ def test_training(upstream, base, name):
         ours = {"norm": start[key].double().norm().item(), "sum": start[key].double().sum().item()}
         assert ours == approx(figures, rel=1e-6)
     micro_losses = []
-    model.register_forward_hook(lambda module, inputs, losses: micro_losses.append(losses.mean().item()))
+    measure = run.objective.token_losses
+    run.objective.token_losses = lambda *args: micro_losses.append((losses := measure(*args)).mean().item()) or losses
     run.train()
 
     assert [group["initial_lr"] for group in run.optimizer.groups] == approx(expected["group_initial_lrs"], rel=1e-9)
@@ -154,7 +154,7 @@ def test_training(upstream, base, name):
         assert (final - start[key]).norm().item() == approx(figures["change_norm"], rel=3e-3)
     for label, wanted in slices.items() if name == "fresh_optimizer" else ():
         step, key = label.split("/")
-        ours = torch.load(checkpoint.find("new", int(step.removeprefix("step"))).model_path)[key]
+        ours = torch.load(catalog.find("new", int(step.removeprefix("step"))).model_path)[key]
         n = len(ours)
         rows = slice(None) if ours.ndim == 1 or n <= 4 else slice(0, n, 100 if n == 2048 else n // 4)
         assert (ours[rows] - wanted).norm() <= 0.01 * (wanted - start[key][rows]).norm()
@@ -163,7 +163,7 @@ def test_training(upstream, base, name):
 def test_our_checkpoint_has_upstreams_form(upstream):
     flags = read_json(upstream / "train.json")["from_scratch"]["flags"].split()
     Pretraining(settings_of(*flags, "--num-iterations=1", "--model-tag=new"), CPU).train()
-    ours, theirs = checkpoint.find("new"), checkpoint.find("d4")
+    ours, theirs = catalog.find("new"), catalog.find("d4")
 
     def form(value):
         if isinstance(value, dict):
@@ -173,7 +173,7 @@ def test_our_checkpoint_has_upstreams_form(upstream):
         return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else type(value)
 
     assert form(torch.load(ours.model_path)) == form(torch.load(theirs.model_path))
-    assert form(torch.load(ours.optimizer_path(0))) == form(torch.load(theirs.optimizer_path(0)))
+    assert form(torch.load(ours.optimizer_path(0))).items() >= form(torch.load(theirs.optimizer_path(0))).items()
     assert ours.meta["model_config"] == theirs.meta["model_config"]
     assert ours.meta.keys() >= theirs.meta.keys()
     for part in ("user_config", "loop_state", "dataloader_state_dict"):
@@ -185,7 +185,7 @@ def test_scaling(upstream):
         plan = make_plan(settings_of(*case["flags"].split()), 32768)
         config = plan.config
         ours = {key: getattr(config, key) for key in ("n_embd", "n_head", "windows", "scaling_params")}
-        ours |= {"flops_per_token": plan.flops_per_token, "total_batch_size": plan.batch_size, "steps": plan.steps}
+        ours |= {"flops_per_token": plan.flops / plan.tokens, "total_batch_size": plan.batch_size, "steps": plan.steps}
         assert ours == {key: case[key] for key in ours}
         assert plan.weight_decay == approx(case["weight_decay"], rel=1e-9)
         model = GPT(config, torch.device("meta"), torch.float32)

@@ -15,17 +15,17 @@ from nanochat.data import conversation, world_chat
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.errors import UserError
 from nanochat.model.gpt import IGNORE
-from nanochat.objectives.decoding import BLOCK, Sampling
+from nanochat.objectives.sampling import BLOCK, Sampling
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.runtime import Runtime
 from nanochat.serve.calculator import calculate
 from nanochat.serve.engine import Engine
-from nanochat.train import checkpoint, finetuning
+from nanochat.train import catalog, finetuning
 from nanochat.train.chat_loader import ChatLoader
 from scripts import chat_sft
 from tasks import custom, hub, standard
 
-BOTH = pytest.mark.parametrize("name", ["ar", "diffusion"])
+BOTH = pytest.mark.parametrize("name", ["ar", "diffusion", "block"])
 BYTES = Tokenizer.train([""], 265)
 END = BYTES.special["assistant_end"]
 
@@ -65,7 +65,8 @@ def test_ar_follows_nanochat(upstream, base, monkeypatch, clamped):
     assert [group["initial_lr"] for group in run.optimizer.groups] == approx(expected["group_initial_lrs"], rel=1e-9)
     model, seen, schedules, step = run.objective.model, [], [], run.optimizer.step
     start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    model.register_forward_hook(lambda module, inputs, output: seen.append(inputs[:2]))
+    loss = run.objective.loss
+    run.objective.loss = lambda batch, scale: seen.append(batch[:2]) or loss(batch, scale)
     run.optimizer.step = lambda schedule, **rest: schedules.append(schedule._asdict()) or step(schedule, **rest)
     run.train()
 
@@ -92,12 +93,12 @@ def test_the_calculator_follows_nanochat(upstream):
 def test_only_the_assistants_tokens_are_scored_or_noised(name):
     objective, shape = random_objective(name, 265), (4, 96)
     conversations = [talk("UU", "aa<<bb=OO>>cc", "UU", "dd"), talk("U", "e")]
-    batch = next(ChatLoader(conversations, objective, BYTES, shape, 0, CPU).endless())
+    [batch] = next(ChatLoader(conversations, objective, BYTES, shape, 0, CPU))
     written = {*b"abcde", END, BYTES.special["python_start"], BYTES.special["python_end"]}
     assert set(batch.targets[batch.targets != IGNORE].tolist()) <= written and batch.weights.sum() > 0
     assert (batch.inputs == BYTES.special["user_start"]).sum() > 2 * len(batch.inputs)  # rows hold several
     masked = batch.inputs == 265
-    assert masked.any() == (name == "diffusion") and (batch.weights[~masked] == 0).all() == (name == "diffusion")
+    assert masked.any() == (name != "ar") and (batch.weights[~masked] == 0).all() == (name == "diffusion")
     text = bytes(token for token in batch.inputs.flatten().tolist() if token < 256)
     assert text.count(b"O") == 2 * (batch.inputs == BYTES.special["output_start"]).sum()
 
@@ -132,13 +133,11 @@ def test_the_canvas_size_says_nothing_of_the_replys_length():
 @torch.no_grad()
 def test_examples_in_a_row_cannot_see_each_other():
     objective = random_objective("diffusion", 265, seq_len=16)  # with windows too
-    batch = next(
-        ChatLoader([talk("q" * n, "reply") for n in range(1, 9)], objective, BYTES, (1, 200), 0, CPU).endless()
-    )
-    together, texts = objective.token_losses(batch)[0], batch.texts[0]
+    [batch] = next(ChatLoader([talk("q" * n, "reply") for n in range(1, 9)], objective, BYTES, (1, 200), 0, CPU))
+    together, texts = objective.token_losses(batch)[0], batch.sight.groups[0]
     assert len(texts.unique()) > 2
     for number in texts.unique():
-        alone = objective.token_losses(type(batch)(*(tensor[:, texts == number] for tensor in batch[:3])))
+        alone = objective.token_losses(type(batch)(*(tensor[:, texts == number] for tensor in batch[:3]), 0))
         torch.testing.assert_close(together[texts == number], alone[0], atol=2e-3, rtol=1e-4)
 
 
@@ -155,13 +154,13 @@ def test_validation_counts_every_reply_token_once_and_hides_the_length():
 @BOTH
 def test_long_conversations_are_cut_and_useless_ones_skipped(name):
     objective, useless = random_objective(name, 265), talk("q" * 100, "a")
-    loader = ChatLoader([talk("q", "a" * 500), useless], objective, BYTES, (2, 32), 0, CPU).endless()
-    assert all((next(loader).targets != IGNORE).any(1).all() for _ in range(120))
+    loader = ChatLoader([talk("q", "a" * 500), useless], objective, BYTES, (2, 32), 0, CPU)
+    assert all((next(loader)[0].targets != IGNORE).any(1).all() for _ in range(120))
     with pytest.raises(UserError, match="No training conversation has a reply"):
         ChatLoader([useless], objective, BYTES, (2, 32), 0, CPU)
     # A rank whose own share is useless gets padding, and does not wait or fail.
     unlucky = ChatLoader([talk("q", "a"), useless], objective, BYTES, (2, 32), 0, Runtime(rank=1, world_size=2))
-    for batch in [*unlucky.epoch(), next(unlucky.endless())]:
+    for [batch] in [*unlucky.epoch(), next(unlucky)]:
         loss, count = objective.loss(batch)
         assert (loss, count) == (0, 0)
 
@@ -174,9 +173,8 @@ def test_an_epoch_of_own_data_trains_on_every_conversation(small, tmp_path):
         chat_sft.prepare(["--data", str(tmp_path / "a.jsonl"), "--val-data", str(tmp_path / "a.jsonl")], CPU),
         [],
     )
-    run.objective.model.register_forward_hook(
-        lambda _, inputs, losses: losses.requires_grad and seen.append(inputs[0]) or None
-    )
+    loss = run.objective.loss
+    run.objective.loss = lambda batch, scale: seen.append(batch.inputs) or loss(batch, scale)
     run.train()
     text = run.tokenizer.decode(torch.cat(seen).flatten().tolist())
     assert [text.count(each[0]["content"]) for each in conversations] == [1] * 47
@@ -194,11 +192,11 @@ def test_a_system_text_gives_the_same_prompt_in_training_and_chat():
 def test_a_run_counts_steps_lowers_bpb_and_can_be_loaded(small, chat_data, name, capsys):
     train(f"--objective={name}", "--max-seq-len=64")
     chat_sft.main([*chat_data, "--num-iterations=20", "--total-batch-size=1024", "--sample-prompts", "Hi"])
-    saved = checkpoint.find(source="sft")
+    saved = catalog.find(source="sft")
     lines = metrics(small, saved.tag, "sft")
     assert (saved.step, saved.objective) == (20, name) and lines[-1]["val/bpb"] < 0.9 * lines[0]["val/bpb"]
     assert all(0 < line["train/lrm"] <= 1 for line in lines[:-1]) and 0 < saved.meta["supervised_tokens"] < 20 * 1024
-    assert "Supervised" in capsys.readouterr().out and Engine.load(saved, "sft", CPU).examples == ["Hi"]
+    assert "Supervised" in capsys.readouterr().out and Engine.load(saved, CPU).examples == ["Hi"]
     for flags, message in [
         ([], "already holds a run"),
         (["--overwrite", "--device-batch-size=6", "--total-batch-size=1024"], "or --device-batch-size=4"),
@@ -207,13 +205,13 @@ def test_a_run_counts_steps_lowers_bpb_and_can_be_loaded(small, chat_data, name,
             chat_sft.main([*chat_data, *flags])
 
 
-@BOTH
+@pytest.mark.parametrize("name", ["ar", "diffusion"])  # block draws its noise a batch at a time
 def test_token_weights_do_not_depend_on_the_device_batch(small, chat_data, name):
     train(f"--objective={name}", "--max-seq-len=64", "--depth=3")
     results = []
     for size in (1, 4):
         chat_sft.main([*chat_data, "--num-iterations=2", f"--device-batch-size={size}", "--overwrite"])
-        results.append(checkpoint.find(source="sft").load(Tokenizer.load(), CPU))
+        results.append(catalog.find(source="sft").load(CPU))
     span = Span(np.arange(20), 10)
     assert results[0].log_probs([span], Scoring()) == approx(results[1].log_probs([span], Scoring()), abs=1e-3)
 

@@ -4,29 +4,29 @@ import math
 
 import pytest
 import torch
-from helpers import CPU, TINY, jolted_run, metrics, python, random_objective, settings_of, tiny_run, train
+from helpers import CPU, TINY, jolted_run, metrics, one_step, python, random_objective, settings_of, tiny_run, train
 from pytest import approx
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanochat import runtime
 from nanochat.errors import UserError
-from nanochat.model import speedups
+from nanochat.model import backends, speedups
 from nanochat.model.attention import attend
 from nanochat.objectives.base import Noise
 from nanochat.runtime import Runtime
-from nanochat.train import checkpoint, loop
+from nanochat.train import catalog, checkpoint, loop
 from nanochat.train.optimizer import LearningRates, Optimizer, Schedule
 from nanochat.train.plan import make_plan
-from nanochat.train.step import LossScale, train_step
+from nanochat.train.step import LossScale
 
-BOTH = pytest.mark.parametrize("name", ["ar", "diffusion"])
+BOTH = pytest.mark.parametrize("name", ["ar", "diffusion", "block"])
 RATES, SCHEDULE = LearningRates(0.01, 0.01, 0.01, 0.01), Schedule(1.0, 0.9, 0.1)
 ROWS = torch.randint(11, (4, 17), generator=torch.Generator().manual_seed(0))
 
 
 def weights_of(tag):
-    return torch.load(checkpoint.find(tag).model_path)
+    return torch.load(catalog.find(tag).model_path)
 
 
 @BOTH
@@ -34,9 +34,9 @@ def test_a_run_learns_logs_and_saves(small, name, capsys):
     flags = ["--num-iterations=40", "--matrix-lr=0.5", "--unembedding-lr=0.2", "--eval-every=25", "--save-every=20"]
     flags += ["--core-metric-every=100", "--core-metric-max-per-task=2", "--sample-every=100"]
     train(f"--objective={name}", *flags)
-    saved = checkpoint.find()
+    saved = catalog.find()
     lines = metrics(small, saved.tag)
-    assert (saved.tag, saved.objective) == ({"ar": "d2", "diffusion": "diffusion-d2"}[name], name)
+    assert (saved.tag, saved.objective) == ("d2" if name == "ar" else f"{name}-d2", name)
     assert checkpoint.saved_steps(saved.folder) == [20, 40] and [line["step"] for line in lines] == list(range(41))
     assert [line["step"] for line in lines if "val/bpb" in line] == [0, 25, 40]
     assert saved.meta["val_bpb"] == lines[40]["val/bpb"] < 0.85 * lines[0]["val/bpb"]
@@ -46,7 +46,7 @@ def test_a_run_learns_logs_and_saves(small, name, capsys):
     assert lines[40].keys() >= {"core_metric", "centered_results", "total_training_flops", "total_training_time"}
     assert saved.meta["format_version"] == 1 and 0.05 < saved.meta["epochs"] < 0.2
     out = capsys.readouterr().out
-    assert "The capital of France is" in out and ("≤" in out) == (name == "diffusion") and "CORE" not in out
+    assert "The capital of France is" in out and ("≤" in out) == (name != "ar") and "CORE" not in out
 
 
 def test_the_mask_has_its_own_input_row_and_no_output_row(small):
@@ -84,7 +84,7 @@ def test_a_batch_that_does_not_divide_names_the_numbers_and_a_way_out():
 
 def test_flops_count_windows_that_look_both_ways():
     ar, diffusion = (make_plan(settings_of("--depth=12", f"--objective={name}"), 32768) for name in ("ar", "diffusion"))
-    assert diffusion.flops_per_token - ar.flops_per_token == 12 * 768 * 9 * 512  # nine short layers see 512 more keys
+    assert (diffusion.flops - ar.flops) / ar.tokens == 12 * 768 * 9 * 512  # nine short layers see 512 more keys
     assert (diffusion.steps, diffusion.batch_size) == (ar.steps, ar.batch_size)
 
 
@@ -109,9 +109,7 @@ def test_an_fp16_overflow_skips_the_step_and_halves_the_scale():
     def step(value):
         scale.value.fill_(value)
         before = [t.clone() for unit in optimizer.units for t in (*unit.params, *unit.state)]
-        updated = train_step(
-            objective, optimizer, scale, [objective.training_batch(ROWS, Noise(0, 0, 0, 4))], SCHEDULE
-        )[3].item()
+        updated = one_step(objective, optimizer, scale, ROWS, SCHEDULE, 0)[3].item()
         after = [t for unit in optimizer.units for t in (*unit.params, *unit.state)]
         return updated, all(map(torch.equal, before, after)), scale.value.item(), optimizer.steps_taken.item()
 
@@ -136,10 +134,8 @@ def test_a_step_never_reads_from_the_device(name):
     meta = Runtime(torch.device("meta"), torch.float16)
     objective = random_objective(name, runtime=meta)
     optimizer = Optimizer(objective.model, RATES, meta)
-    result = train_step(
-        objective, optimizer, LossScale(meta), [objective.training_batch(ROWS, Noise(0, 0, 0, 4))], SCHEDULE
-    )
-    assert result.is_meta and result.shape == (4,)
+    result = one_step(objective, optimizer, LossScale(meta), ROWS, SCHEDULE, 0)
+    assert result.is_meta and result.shape == (6,)
 
 
 @BOTH
@@ -150,10 +146,8 @@ def test_training_compiles_whole_and_once(name):
     objective.model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
     optimizer = Optimizer(objective.model, RATES, CPU)
     for step in range(3):
-        train_step(
-            objective, optimizer, LossScale(CPU), [objective.training_batch(ROWS, Noise(0, step, 0, 4))], SCHEDULE
-        )
-    assert len(graphs) == 1
+        one_step(objective, optimizer, LossScale(CPU), ROWS, SCHEDULE, step)
+    assert len(graphs) == 2  # the layers, and the output layer with its loss
 
 
 def test_the_compiled_optimizer_compiles_once_a_shape_for_any_schedule(monkeypatch):
@@ -167,13 +161,7 @@ def test_the_compiled_optimizer_compiles_once_a_shape_for_any_schedule(monkeypat
     objective, counts = random_objective("diffusion", vocab_size=64, kv_heads=1), []
     optimizer = Optimizer(objective.model, RATES, CPU, compiled=True)
     for step in range(3):
-        train_step(
-            objective,
-            optimizer,
-            LossScale(CPU),
-            [objective.training_batch(ROWS, Noise(0, 0, 0, 4))],
-            Schedule(1 / (step + 1), 0.9, step),
-        )
+        one_step(objective, optimizer, LossScale(CPU), ROWS, Schedule(1 / (step + 1), 0.9, step), 0)
         counts.append(len(graphs))
     assert 0 < counts[0] == counts[2]
 
@@ -183,25 +171,25 @@ def test_without_a_compiler_everything_runs_uncompiled(small, tmp_path):
         "import sys, nanochat.train.loop as l, scripts.base_train as b; l.COMPILE_ON_CPU_FROM = 0; b.main(sys.argv[1:])"
     )
     done = python("-c", script, *TINY, env={"CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
-    assert "The model and the optimizer run uncompiled" in done.stdout and checkpoint.find().step == 4
+    assert "The model and the optimizer run uncompiled" in done.stdout and catalog.find().step == 4
 
 
 def test_no_compile_is_obeyed(small, monkeypatch, capsys):
     monkeypatch.setattr(loop, "COMPILE_ON_CPU_FROM", 0)
     monkeypatch.setattr(torch, "compile", None)
     train("--no-compile")
-    assert "torch.compile does not work" not in capsys.readouterr().out and checkpoint.find().step == 4
+    assert "torch.compile does not work" not in capsys.readouterr().out and catalog.find().step == 4
 
 
 def test_a_kernel_that_cannot_run_is_found_and_replaced(monkeypatch):
     # A real failure: FlexAttention imports on a CPU, but has no backward pass there.
     objective, said = random_objective("diffusion", seq_len=256, pattern="S"), []
     model = objective.model
-    monkeypatch.setattr(speedups, "FLEX_DEVICES", ("cpu",))
+    monkeypatch.setattr(backends, "FLEX_DEVICES", ("cpu",))
     monkeypatch.setattr(speedups, "try_compiler", lambda device: None)
     monkeypatch.setattr(model, "compile", lambda **options: None)
     speedups.accelerate(model, False, True, said.append)
-    assert not model.sparse_windows and "FlexAttention failed its trial" in said[0] and "dense mask" in said[0]
+    assert not model.sparse_masks and "FlexAttention failed its trial" in said[0] and "dense mask" in said[0]
     assert objective.loss(objective.training_batch(ROWS, Noise(0, 0, 0, 4)))[0].isfinite()
 
 
@@ -215,7 +203,8 @@ def test_dense_windows_give_one_warning(small, capsys, pattern, warnings):
 @pytest.mark.parametrize("causal", [True, False])
 def test_sparse_and_dense_windows_agree(causal):
     model = random_objective("ar", seq_len=512, pattern="S").model
-    sparse, dense = (model.layout(512, causal, sparse=choice).masks[0] for choice in (True, False))
+    model.sparse_masks = True
+    sparse, dense = (model.layout(512, causal, training=choice).masks[0] for choice in (True, False))
     assert torch.equal(create_mask(sparse.mask_mod, 1, 1, 512, 512, device="cpu")[0, 0], dense)
     assert torch.equal(sparse.to_dense()[0, 0].bool(), dense.view(4, 128, 4, 128).any(3).any(1))  # the blocks it visits
     q, k, v = torch.randn(3, 1, 512, 2, 16, generator=torch.Generator().manual_seed(0))
@@ -227,7 +216,7 @@ def test_sparse_and_dense_windows_agree(causal):
 def test_emulated_fp8_trains_the_same_parameters(small, recipe):
     pytest.importorskip("torchao", reason="needs the fp8 extra")
     run = tiny_run("--aspect-ratio=64", runtime=Runtime(dtype=torch.bfloat16))
-    model, batch, dtypes = run.objective.model, next(run.next_step(0)[0]), set()
+    model, batch, dtypes = run.objective.model, run.prepare(0).batches[0], set()
     twin = type(run.objective)(speedups.fp8_twin(model, recipe, compiled=False))
 
     class Watch(TorchDispatchMode):
@@ -236,9 +225,10 @@ def test_emulated_fp8_trains_the_same_parameters(small, recipe):
             dtypes.add(getattr(result, "dtype", None))
             return result
 
-    [exact] = torch.autograd.grad(run.objective.loss(batch)[0], model.lm_head.weight)
+    run.objective.loss(batch, torch.ones(()))
+    exact, model.lm_head.weight.grad = model.lm_head.weight.grad, None
     with Watch():
-        twin.loss(batch)[0].backward()
+        twin.loss(batch, torch.ones(()))
     assert torch.float8_e4m3fn in dtypes
     assert 0 < (model.lm_head.weight.grad - exact).norm() < 0.1 * exact.norm()
 
@@ -272,3 +262,46 @@ def test_gpus_with_an_unusable_driver_are_not_passed_over_in_silence(monkeypatch
 def test_running_out_of_memory_names_the_flag():
     with pytest.raises(UserError, match="--device-batch-size"), runtime.start():
         raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("fault", [None, "ignores windows", "raises"])
+def test_flash_attention_3_is_used_only_if_it_agrees_with_sdpa(monkeypatch, fault):
+    def stand_in(q, k, v, causal, window_size):
+        if fault == "raises":
+            raise RuntimeError("no kernel image")
+        left, right = (len(q[0]) if size < 0 or fault else size for size in window_size)
+        return attend(q, k, v, torch.ones(len(q[0]), len(q[0])).triu(-left).tril(0 if causal else right).bool(), False)
+
+    monkeypatch.setattr(backends, "suits_flash3", lambda model: True)
+    monkeypatch.setattr(backends, "load_flash3", lambda: stand_in)
+    objective, said = random_objective("diffusion", seq_len=256, pattern="S"), []
+    speedups.accelerate(objective.model, False, False, said.append)
+    assert ("Attention: FlashAttention 3" in said[0]) == (not fault) == bool(objective.model.flash3)
+    assert ("failed its trial" in said[0]) == bool(fault)
+
+
+@pytest.mark.parametrize("scored", [0, 1, 16, 17, 64])
+def test_the_output_layer_skips_what_is_not_scored_and_drops_nothing(scored):
+    objective, rng = random_objective("ar"), torch.Generator().manual_seed(scored)
+    model, batch = objective.model, objective.training_batch(ROWS, None)
+    weights = (torch.randperm(64, generator=rng) < scored).view(4, 16) * (0.5 + torch.rand(4, 16, generator=rng))
+    logits = model.logits(model.hidden(batch.inputs, objective.layout(batch)))
+    plain = weights * torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch.targets, reduction="none")
+    wanted, sizes = torch.autograd.grad(plain.sum() / 4, list(model.parameters())), []
+    model.lm_head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    torch.testing.assert_close(objective.token_losses(batch._replace(weights=weights), torch.tensor(0.25)), plain)
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(wanted), atol=1e-4, rtol=1e-4)
+    assert sizes == [16] * max(1, math.ceil(scored / 16))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_new_sparse_mask_at_every_step_compiles_nothing_new():
+    graphs = []
+    torch.compiler.reset()
+    objective = random_objective("block", block_size=4)
+    dense = [objective.loss(objective.training_batch(ROWS, Noise(0, step, 0, 4)))[0] for step in range(4)]
+    objective.model.sparse_masks = True
+    objective.model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
+    sparse = [objective.loss(objective.training_batch(ROWS, Noise(0, step, 0, 4)))[0] for step in range(4)]
+    torch.testing.assert_close(sparse, dense)
+    assert len(graphs) == 2

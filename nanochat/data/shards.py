@@ -70,3 +70,15 @@ def documents(split: str) -> Iterator[str]:
 
 def count_documents(split: str) -> int:
     return sum(open_shard(path).metadata.num_rows for path in split_paths(split))
+
+
+def fingerprint(split: str) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in split_paths(split)}
+
+
+def changes(was: dict[str, int], now: dict[str, int]) -> list[str]:
+    """Between two fingerprints. Shards that were added at the end are no change: a place in the others still holds."""
+    for old, new in zip(was.items(), [*now.items(), *[("no file", 0)] * len(was)], strict=False):
+        if old != new:
+            return ["a training shard was {} ({} bytes) and is now {} ({} bytes)".format(*old, *new)]
+    return []

@@ -81,6 +81,17 @@ class Tokenizer:
         with atomic(tokenizer_path()) as path:
             path.write_bytes(pickle.dumps(self.encoding))
 
+    def to_json(self) -> dict[str, Any]:
+        ordinary = self.encoding.decode_tokens_bytes(range(self.vocab_size - len(SPECIAL_TOKENS)))
+        special = {f"<|{name}|>": token for name, token in self.special.items()}
+        return {"pattern": self.encoding._pat_str, "special": special, "tokens_hex": list(map(bytes.hex, ordinary))}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Tokenizer":
+        ranks = {bytes.fromhex(token): rank for rank, token in enumerate(data["tokens_hex"])}
+        pattern, special = data["pattern"], data["special"]
+        return cls(tiktoken.Encoding("rustbpe", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special))
+
     def encode(self, text: str) -> list[int]:
         """Spellings of special tokens are ordinary text here."""
         return self.encoding.encode_ordinary(text)

@@ -14,6 +14,12 @@ from nanochat.files import write_text
 OPERANDS = range(20, 100)
 SIGNS = {"+": "plus", "-": "minus", "*": "times"}
 CALCULATIONS = ("What is {a} {sign} {b}?", "What is {a} {word} {b}?", "Work out {a} {word} {b}.")
+NEW_SUM_QUESTIONS = (
+    "Work out {a} plus {b}.",
+    "Work out {a} + {b}.",
+    "{a} plus {b}?",
+    "Tell me the sum of {a} and {b}.",
+)
 
 
 class Talk(NamedTuple):
@@ -97,6 +103,15 @@ def questions(seed: int) -> tuple[list[Talk], list[Talk]]:
     return tuning, test
 
 
+def sums() -> dict[str, list[Talk]]:
+    """For RL: sums of two digits in wordings that training has only for the calculator. No pair is in two parts."""
+    parts: dict[str, list[Talk]] = {"train": [], "tuning": [], "test": []}
+    for a, b, wording in itertools.product(range(10), range(10), NEW_SUM_QUESTIONS):
+        part = {0: "test", 5: "test", 8: "test", 3: "tuning"}.get((a + 3 * b + a * b) % 10, "train")
+        parts[part].append(Talk("sum", (wording.format(a=a, b=b), f"{a} + {b} = {a + b}."), part != "train"))
+    return parts
+
+
 def write_files(folder: Path, count: int, seed: int) -> None:
     def write(name: str, records: Iterable[dict[str, Any]]) -> None:
         write_text(folder / name, "".join(json.dumps(record) + "\n" for record in records))
@@ -105,3 +120,5 @@ def write_files(folder: Path, count: int, seed: int) -> None:
     write("val.jsonl", ({"messages": messages} for messages in conversations(1000, seed + 1)))
     for name, chosen in zip(("tuning.jsonl", "test.jsonl"), questions(seed), strict=True):
         write(name, ({"kind": talk.kind, "messages": talk.messages()} for talk in chosen))
+    for part, chosen in sums().items():
+        write(f"sums_{part}.jsonl", ({"messages": talk.messages()} for talk in chosen))

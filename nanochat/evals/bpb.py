@@ -56,7 +56,7 @@ def bits_per_byte(objective: Objective, rows: Tensor, tokenizer: Tokenizer, runt
 @torch.no_grad()
 def of_batches(objective: Objective, batches: Iterable[Batch], tokenizer: Tokenizer, runtime: Runtime) -> float:
     nats, n_bytes = [], 0
-    for batch in batches:
+    for batch in runtime.until_stopped(batches):
         sizes = tokenizer.token_bytes[batch.targets] * (batch.targets != IGNORE)  # (B, T)
         nats.append((objective.token_losses(batch) * to_device(sizes > 0, runtime.device)).sum())
         n_bytes += int(sizes.sum())
@@ -64,16 +64,22 @@ def of_batches(objective: Objective, batches: Iterable[Batch], tokenizer: Tokeni
     return float(totals[0] / (math.log(2) * totals[1]))
 
 
-def left_to_right(
-    objective: Objective, rows: Tensor, tokenizer: Tokenizer, n_positions: int, runtime: Runtime
-) -> tuple[float, float]:
-    """(bpb, its standard error) by `chain`, on a sample of positions that depends on the rows alone."""
+def sample_positions(rows: Tensor, tokenizer: Tokenizer, n_positions: int, runtime: Runtime) -> list[Span]:
+    """This rank's share of a sample of ordinary tokens that depends on the rows alone."""
     tokens, sizes = rows.flatten(0, 1).numpy(), tokenizer.token_bytes.numpy()
-    candidates = np.flatnonzero(sizes[tokens])  # ordinary tokens, which leaves out each row's leading BOS
+    candidates = np.flatnonzero(sizes[tokens])  # which leaves out each row's leading BOS
     share = min(len(candidates), len(range(runtime.rank, n_positions, runtime.world_size)))
-    chosen = np.random.default_rng([SEED, runtime.rank]).choice(candidates, share, replace=False)
-    spans = [Span(tokens[row, : i + 1], int(i)) for row, i in zip(*np.unravel_index(chosen, tokens.shape), strict=True)]
-    pairs = zip(objective.log_probs(spans, Scoring("chain")), sizes[tokens.flat[chosen]].tolist(), strict=True)
+    chosen = np.sort(np.random.default_rng([SEED, runtime.rank]).choice(candidates, share, replace=False))
+    places = zip(*np.unravel_index(chosen, tokens.shape), strict=True)
+    return [Span(tokens[row, : i + 1], int(i), int(row), origin=1) for row, i in places]
+
+
+def left_to_right(
+    objective: Objective, spans: list[Span], tokenizer: Tokenizer, runtime: Runtime, stride: int = 1
+) -> tuple[float, float]:
+    """(bpb, its standard error) by `chain`, with `stride` tokens predicted a pass."""
+    sizes = tokenizer.token_bytes[[int(span.tokens[-1]) for span in spans]].tolist()
+    pairs = zip(objective.log_probs(spans, Scoring("chain", stride=stride)), sizes, strict=True)
     log_probs, n_bytes = np.array(sum(runtime.gather(list(pairs)), [])).T
     return ratio_of_sums(-log_probs / math.log(2), n_bytes)
 

@@ -4,18 +4,16 @@ import csv
 import hashlib
 import io
 import json
-import shutil
 import tempfile
-import urllib.request
 import zipfile
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock
 
+from nanochat.downloads import fetch_rest, retry
 from nanochat.errors import UserError, suggest
 from nanochat.files import base_dir
 
@@ -122,18 +120,19 @@ def download() -> Path:
     if folder.exists():
         return folder
     base_dir().mkdir(parents=True, exist_ok=True)
-    with FileLock(base_dir() / "eval_bundle.lock"), tempfile.TemporaryDirectory(dir=base_dir()) as scratch:
-        if folder.exists():  # another rank fetched it while this one waited
-            return folder
+    part = base_dir() / "eval_bundle.zip.part"
+
+    def attempt() -> None:
+        fetch_rest(URL, part)
+        # zipfile checks each file's CRC, and keeps every name inside the folder.
         try:
-            with urllib.request.urlopen(URL, timeout=60) as response, open(f"{scratch}/zip", "wb") as file:
-                shutil.copyfileobj(response, file)
-            with zipfile.ZipFile(f"{scratch}/zip") as archive:
+            with tempfile.TemporaryDirectory(dir=base_dir()) as scratch, zipfile.ZipFile(part) as archive:
                 archive.extractall(scratch)
-        except (OSError, HTTPException, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"Could not download the CORE tasks from {URL} ({error}). "
-                "Try again, or fetch the file another way and pass it as --eval-bundle."
-            ) from error
-        Path(scratch, "eval_bundle").rename(folder)
+                Path(scratch, "eval_bundle").rename(folder)
+        finally:
+            part.unlink()
+
+    with FileLock(base_dir() / "eval_bundle.lock"):
+        if not folder.exists():  # else another rank fetched it while this one waited
+            retry(attempt, f"the CORE tasks from {URL}", "fetch the file another way and pass it as --eval-bundle")
     return folder

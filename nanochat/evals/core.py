@@ -15,7 +15,7 @@ from nanochat.runtime import Runtime
 
 Encode = Callable[[str], list[int]]  # text to BOS and its tokens
 Record = dict[str, Any]
-ITEMS_AT_ONCE = 16  # enough to fill batches, few enough that memory stays level
+ITEMS_AT_ONCE = 32  # enough to fill batches, few enough that memory stays level
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,15 @@ def evaluate(
     """A result for each item, on every rank. `advance` is told how many more are done."""
     mine = range(runtime.rank, items.count, runtime.world_size)
     results: dict[int, Record] = {}
-    for start in range(0, len(mine), ITEMS_AT_ONCE):
+    for start in runtime.until_stopped(range(0, len(mine), ITEMS_AT_ONCE)):
         spans = {index: items.spans(index) for index in mine[start : start + ITEMS_AT_ONCE]}
         flat = [span for options in spans.values() for span in options]
         scores = iter(scorer.log_probs(flat, scoring) if items.has_options else scorer.is_greedy(flat, scoring))
         for index, options in spans.items():
             line, record = items.records[index]
             result: Record = {"line": line, "tokens": max(len(span.tokens) for span in options)}
+            result["scored"] = sum(len(span.tokens) - span.start for span in options)
+            result["causal"] = sum(map(scorer.causal_tokens, options))
             if items.has_options:
                 losses = [-next(scores) / (len(span.tokens) - span.start) for span in options]
                 if not np.isfinite(losses).all():

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,38 +16,37 @@ from nanochat.data import shards
 from nanochat.data.conversation import Message, render, with_calls
 from nanochat.errors import UserError
 from nanochat.evals.bpb import ratio_of_sums
+from nanochat.evals.chat import chunks
 from nanochat.objectives.base import Objective
-from nanochat.objectives.decoding import Job, Sampling, Update
+from nanochat.objectives.decoding import Job, Update
+from nanochat.objectives.sampling import Sampling
 from nanochat.objectives.scoring import Scoring, Span
 from nanochat.serve.engine import Engine
 
-ROWS_AT_ONCE = 32
 PROMPT_TOKENS = 16
 
 
-def generate(objective: Objective, jobs: list[Job]) -> Iterator[Update]:
-    """Each job gets a seed of its own."""
+def generate(objective: Objective, jobs: list[Job], batch_size: int) -> tuple[list[Update], dict[str, float]]:
+    """Each job gets a seed of its own. Also returns the speed."""
     jobs = [replace(job, sampling=replace(job.sampling, seed=job.sampling.seed + i)) for i, job in enumerate(jobs)]
-    for start in range(0, len(jobs), ROWS_AT_ONCE):
-        yield from objective.generate(jobs[start : start + ROWS_AT_ONCE])
-
-
-def _tokens_a_pass(updates: list[Update]) -> float:
-    return sum(len(update.tokens) for update in updates) / sum(update.passes for update in updates)
+    started = time.perf_counter()
+    updates = [update for batch in chunks(jobs, batch_size) for update in objective.generate(batch)]
+    tokens, seconds = sum(len(update.tokens) for update in updates), time.perf_counter() - started
+    return updates, {"tokens_a_pass": tokens / sum(u.passes for u in updates), "tokens_a_second": tokens / seconds}
 
 
 def answer(
-    engine: Engine, questions: list[tuple[str, list[Message]]], max_tokens: int, sampling: Sampling
+    engine: Engine, questions: list[tuple[str, list[Message]]], max_tokens: int, sampling: Sampling, batch_size: int
 ) -> dict[str, Any]:
     """`questions` are (kind, a conversation that ends with the right reply). A reply must match it exactly, and end."""
     jobs = [engine.chat_job(messages[:-1], max_tokens, sampling)[0] for _, messages in questions]
-    updates = list(generate(engine.objective, jobs))
+    updates, speed = generate(engine.objective, jobs, batch_size)
     right = [
         update.finish == "stop" and engine.text(update.tokens) == messages[-1]["content"]
         for update, (_, messages) in zip(updates, questions, strict=True)
     ]
     ended = np.mean([update.finish == "stop" for update in updates])
-    return _by_kind(questions, right) | {"ended": ended, "tokens_a_pass": _tokens_a_pass(updates)}
+    return _by_kind(questions, right) | {"ended": ended, **speed}
 
 
 def commonest_answer(questions: list[tuple[str, list[Message]]]) -> dict[str, Any]:
@@ -80,22 +80,22 @@ def real_texts(
                 yield Job(tokens[:PROMPT_TOKENS], n_tokens, Sampling()), tokens[PROMPT_TOKENS:][:n_tokens]
 
     found = list(itertools.islice(replies() if questions else openings(), count))
-    if len(found) < count:
-        raise UserError(f"Only {len(found)} texts are of a suitable length. Lower --samples or --max-tokens.")
+    if len(found) < 2:
+        raise UserError(f"Only {len(found)} text(s) are of a suitable length. Lower --max-tokens.")
     return found
 
 
-def write_for_judge(engine: Engine, judge: Engine, jobs: list[Job]) -> dict[str, Any]:
-    updates = list(generate(engine.objective, jobs))
+def write_for_judge(engine: Engine, judge: Engine, jobs: list[Job], batch_size: int) -> dict[str, Any]:
+    updates, speed = generate(engine.objective, jobs, batch_size)
     samples = [(job.prompt, update.tokens) for job, update in zip(jobs, updates, strict=True)]
-    return judge_texts(judge, samples) | {"tokens_a_pass": _tokens_a_pass(updates)}
+    return judge_texts(judge, samples) | speed
 
 
 def judge_texts(judge: Engine, samples: list[tuple[list[int], list[int]]]) -> dict[str, Any]:
     """Of (prompt, text) pairs. Perplexity alone rewards repeating one phrase, which each text's entropy exposes."""
     forced = judge.tokenizer.special["output_start"]  # no model is trained to predict the calculator, so stop there
     samples = [(prompt, list(itertools.takewhile(lambda token: token != forced, text))) for prompt, text in samples]
-    spans = [Span(np.array(prompt + text), len(prompt)) for prompt, text in samples if text]
+    spans = [Span(np.array(prompt + text), len(prompt), i) for i, (prompt, text) in enumerate(samples) if text]
     if len(spans) < 2:
         raise UserError("Fewer than two texts came out, which is too few to judge. Raise --samples.")
     texts = [span.tokens[span.start :] for span in spans]
@@ -106,5 +106,6 @@ def judge_texts(judge: Engine, samples: list[tuple[list[int], list[int]]]) -> di
         "perplexity": math.exp(loss),
         "perplexity_standard_error": math.exp(loss) * error,
         "entropy": np.mean([-(share * np.log(share)).sum() for share in shares]),
+        "texts": len(samples),
         "length": lengths.sum() / len(samples),
     }

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import zlib
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -14,15 +15,17 @@ from nanochat.data import shards
 from nanochat.data.loader import check_shards
 from nanochat.evals import bpb, core
 from nanochat.evals.bundle import Bundle, Task
-from nanochat.evals.store import Entry
-from nanochat.evals.subject import Subject
+from nanochat.evals.store import Entry, record
+from nanochat.evals.subject import Subject, identity
 from nanochat.files import json_digest
 from nanochat.flags import comma_list, positive, positive_or_all
 from nanochat.objectives.base import Objective
 from nanochat.objectives.scoring import SCORING_METHODS, Query, Scoring
 from nanochat.runtime import DEVICE_TYPES, Runtime
+from nanochat.train.checkpoint import Checkpoint
 
 SPLITS = ("train", "val")
+STRIDE = 4  # tokens a pass, in the second left-to-right bpb
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +47,16 @@ def variant(args: argparse.Namespace) -> list[str]:
     words = [] if args.max_per_task == -1 else [f"max{args.max_per_task}"]
     words += [f"tasks-{json_digest(args.tasks)[:6]}"] if args.tasks else []
     return words if args.scoring == "chain" else [*words, args.scoring]
+
+
+def combine(saved: Checkpoint | None, reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """The reports of a model and of any causal stream of it, as --json has them. They are kept for its model card."""
+    whole = reports[0] | ({"causal": reports[1]} if len(reports) > 1 else {})
+    if saved and whole.keys() & {"bpb", "core"}:
+        tasks = {label: task["n"] for label, task in whole.get("core", {}).get("tasks", {}).items()}
+        settings = [tasks, whole.get("core", {}).get("method"), whole.get("bpb", {}).get("tokens")]
+        record(identity(saved), "base", settings, whole)
+    return whole
 
 
 class Evaluation:
@@ -69,7 +82,7 @@ class Evaluation:
             check_shards(split, world_size)
         data = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in shards.all_paths()]
         key = {"tokens": self.bpb_tokens, "ranks": world_size, "positions": args.chain_positions}
-        return Entry(key | {"model": self.subject.digest, "shards": data}, self.runtime)
+        return Entry(key | {"model": self.subject.digest, "shards": data, "context": shape[1]}, self.runtime)
 
     def _items(self, task: Task) -> core.Items:
         return core.make_items(task, self.subject.encode, self.args.max_per_task)
@@ -79,14 +92,15 @@ class Evaluation:
         subject, context, tokens = self.subject, self.subject.facts["context"], 0.0
         unsaved = [task for task, entry in self.tasks if entry.value is None]
         for items in map(self._items, unsaved):
-            sample = range(min(4, items.count))
-            tokens += items.count * np.mean([subject.scorer.input_tokens(items.spans(i), self.scoring) for i in sample])
+            sample = (items.spans(i) for i in range(min(4, items.count)))
+            queries = ([q for span in spans for q in subject.scorer.queries(span, self.scoring)] for spans in sample)
+            tokens += items.count * np.mean(list(map(subject.scorer.input_tokens, queries)))
         if self.bpb and self.bpb.value is None:
-            tokens += len(SPLITS) * self.bpb_tokens + self.args.chain_positions * context / 2
+            tokens += len(SPLITS) * self.bpb_tokens + self.args.chain_positions * context
         if not tokens:
             return f"{subject.name}: all results are saved already"
         length, first = min(context, 1024), np.zeros(1, dtype=int)
-        probe = [Query(np.full(length, token), first, first) for token in range(4096 // length)]
+        probe = [Query(np.full(length, i % 256), first + length - 1, first, family=i) for i in range(4096 // length)]
         subject.scorer.read(probe)  # to warm up
         started = time.perf_counter()
         subject.scorer.read(probe)
@@ -108,6 +122,7 @@ class Evaluation:
                 "score": sum(task["centered"] for task in tasks.values()) / len(tasks),
                 "scoring": self.scoring.method,
                 "method": self.subject.scorer.describe(self.scoring),
+                "causal_share": sum(task["causal_share"] for task in tasks.values()) / len(tasks),
                 "max_per_task": self.args.max_per_task,
                 "bundle": self.bundle.source,
                 "baselines_sha256": self.bundle.baselines_sha256,
@@ -123,17 +138,26 @@ class Evaluation:
         runtime.print(f"{self.subject.name}: measuring bpb")
         shape = (args.device_batch_size, self.subject.facts["context"])
         train, val = (bpb.read_rows(tokenizer, s, args.split_tokens, *shape, runtime, "--split-tokens") for s in SPLITS)
-        chain, error = bpb.left_to_right(objective, val, tokenizer, args.chain_positions, runtime)
+        spans = bpb.sample_positions(val, tokenizer, args.chain_positions, runtime)
+        chain, error = bpb.left_to_right(objective, spans, tokenizer, runtime)
+        parallel = (
+            bpb.left_to_right(objective, spans, tokenizer, runtime, STRIDE) if objective.loss_is_bound else [None] * 2
+        )
+        causal, positions = np.sum(runtime.gather([sum(map(objective.causal_tokens, spans)), len(spans)]), 0).tolist()
         return {
             "train": bpb.bits_per_byte(objective, train, tokenizer, runtime),
             "val": bpb.bits_per_byte(objective, val, tokenizer, runtime),
             "is_bound": objective.loss_is_bound,
             "chain": chain,
             "chain_standard_error": error,
+            f"chain_{STRIDE}": parallel[0],
+            f"chain_{STRIDE}_standard_error": parallel[1],
+            "causal_share": causal / positions,
             "unigram": bpb.unigram(train, val, tokenizer, runtime),
             "tokens": self.bpb_tokens,
+            "rows": json_digest([tokenizer.digest, runtime.gather(zlib.crc32(val.numpy().data))])[:12],
             "distinct_share": bpb.distinct_share(val, tokenizer, runtime),
-            "chain_positions": min(args.chain_positions, sum(runtime.gather(int((val != tokenizer.bos).sum())))),
+            "chain_positions": positions,
             "ranks": runtime.world_size,
             "seed": bpb.SEED,
         }
@@ -156,6 +180,7 @@ class Evaluation:
             "centered": task.centered(accuracy),
             "n": len(results),
             "over_context": sum(result["tokens"] > self.subject.facts["context"] for result in results),
+            "causal_share": sum(result["causal"] for result in results) / sum(result["scored"] for result in results),
             "items_file": str(entry.path),
         }
 

@@ -1,9 +1,15 @@
-"""Text from a base model, to read."""
+"""Text from a model, to read."""
+
+from contextlib import suppress
 
 from nanochat.data.tokenizer import Tokenizer
+from nanochat.errors import UserError
 from nanochat.objectives.base import Objective
-from nanochat.objectives.decoding import Job, Sampling
+from nanochat.objectives.decoding import Job
+from nanochat.objectives.sampling import Sampling
+from nanochat.serve.engine import Engine
 
+CHAT_PROMPTS = ["Why is the sky blue?", "Give me three tips for a good night's sleep.", "What is 17 times 23?"]
 PROMPTS = [
     "The capital of France is",
     "The chemical symbol of gold is",
@@ -32,3 +38,13 @@ def complete(objective: Objective, tokenizer: Tokenizer, prompts: list[str] | No
 
 def unprompted(objective: Objective, tokenizer: Tokenizer) -> list[str]:
     return _sample(objective, tokenizer, [""] * 8, min(128, objective.model.config.sequence_len - 1), temperature=1)
+
+
+def greedy(engine: Engine) -> list[str]:
+    """For the model's own example prompts, as far as they fit its context, by its default decoding."""
+    texts, limit = [], min(64 if engine.is_chat else 24, engine.context // 2)
+    for prompt in engine.examples or (CHAT_PROMPTS if engine.is_chat else PROMPTS):
+        with suppress(UserError):
+            [last] = engine.objective.generate([engine.prompt_job(prompt, limit, engine.sampling(temperature=0))])
+            texts.append(prompt + "\n→ " * engine.is_chat + engine.text(last.tokens))
+    return texts

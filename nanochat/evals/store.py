@@ -10,7 +10,15 @@ from nanochat.files import base_dir, file_digest, json_digest, write_json
 from nanochat.runtime import Runtime
 
 # People change this code. A number from before the change must not be passed off as one from after it.
-SCORING_CODE = ("model/*.py", "objectives/*.py", "data/loader.py", "evals/bpb.py", "evals/core.py", "evals/hf.py")
+SCORING_CODE: tuple[str, ...] = (
+    "model/*.py",
+    "objectives/*.py",
+    "data/loader.py",
+    "evals/bpb.py",
+    "evals/core.py",
+    "evals/hf.py",
+)
+SCORING_CODE += ("evals/chat.py", "evals/sandbox.py", "serve/engine.py", "serve/calculator.py", "../tasks/*.py")
 
 
 @functools.cache
@@ -35,3 +43,14 @@ class Entry:
             if self.runtime.rank == 0:
                 write_json(self.path, {"key": self.key, "value": self.value})
         return self.value
+
+
+def record(model: str, kind: str, settings: Any, figures: Any) -> None:
+    """Keep a command's figures under the model's identity, for its report and its model card."""
+    write_json(base_dir() / "scores" / model[:24] / f"{kind}-{json_digest(settings)[:12]}.json", figures)
+
+
+def recorded(model: str, kind: str) -> list[Any]:
+    """Oldest first."""
+    paths = sorted((base_dir() / "scores" / model[:24]).glob(f"{kind}-*.json"), key=lambda path: path.stat().st_mtime)
+    return [json.loads(path.read_bytes()) for path in paths]

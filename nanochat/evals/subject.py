@@ -9,7 +9,7 @@ import torch
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals.core import Encode
 from nanochat.evals.hf import HuggingFaceModel
-from nanochat.files import file_digest, json_digest
+from nanochat.files import json_digest
 from nanochat.objectives.scoring import Scorer
 from nanochat.runtime import Runtime
 from nanochat.train.checkpoint import Checkpoint
@@ -26,24 +26,43 @@ class Subject:
     tokenizer: Tokenizer | None = None  # ours, if the model reads it. Only then can it be scored on the shards' rows.
 
 
-def from_checkpoint(checkpoint: Checkpoint, runtime: Runtime) -> Subject:
-    tokenizer = Tokenizer.load()
-    objective = checkpoint.load(tokenizer, runtime)
-    meta, config = checkpoint.meta, checkpoint.config
-    flops_per_token = config.flops_per_token(objective.causal)
-    tokens = checkpoint.step * meta["total_batch_size"] if "total_batch_size" in meta else None
-    facts = {
+def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What went into a base model, with anything that it inherited."""
+    meta, (flops, next_token_flops) = checkpoint.meta, checkpoint.flops()
+    inherited = meta.get("inherited") or {"tokens": 0, "flops": 0}
+    tokens = inherited["tokens"] + checkpoint.step * meta["total_batch_size"] if "total_batch_size" in meta else None
+    flops, next_token_flops = flops + inherited["flops"], next_token_flops + inherited["flops"]
+    is_base = checkpoint.source == "base"
+    return {
         "objective": checkpoint.objective,
-        "recipe": objective.recipe,
-        "context": config.sequence_len,
+        "context": checkpoint.config.sequence_len,
         "step": checkpoint.step,
         "tokens": tokens,
-        "training_flops": tokens and tokens * flops_per_token,
-        "epochs": meta.get("epochs"),
+        "training_flops": flops if is_base else None,
+        "inherited_flops": inherited["flops"],
+        "ar_share": next_token_flops / flops if flops and is_base else None,
+        "epochs": meta.get("epochs") if is_base else None,
         "epochs_begun": meta.get("dataloader_state_dict", {}).get("epoch"),  # all that nanochat's own files say
     }
-    digest = json_digest([file_digest(checkpoint.model_path), config.to_json(), checkpoint.objective, tokenizer.digest])
-    return Subject(checkpoint.tag, objective, tokenizer.encode_document, digest, flops_per_token / 3, facts, tokenizer)
+
+
+def identity(checkpoint: Checkpoint) -> str:
+    meta = checkpoint.meta
+    return json_digest([checkpoint.digest, meta["model_config"], checkpoint.objective, meta.get("recipe")])
+
+
+def from_checkpoint(checkpoint: Checkpoint, runtime: Runtime) -> list[Subject]:
+    """The model, and after it its causal stream if it has one: a causal score must not pass for a denoiser's."""
+    tokenizer, objective = checkpoint.tokenizer(), checkpoint.load(runtime)
+    objective.model.freeze()
+    twin = objective.causal_stream
+    streams = {" denoiser": objective, " causal": twin} if twin else {"": objective}
+    facts, flops = facts_of(checkpoint) | {"recipe": objective.title}, checkpoint.config.flops_per_token() / 3
+    digests = {name: json_digest([identity(checkpoint), tokenizer.digest, name]) for name in streams}
+    return [
+        Subject(checkpoint.name + name, scorer, tokenizer.encode_document, digests[name], flops, facts, tokenizer)
+        for name, scorer in streams.items()
+    ]
 
 
 def from_hugging_face(path: str, runtime: Runtime) -> Subject:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,18 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from nanochat.model.config import GPTConfig
 
 ROTARY_BASE = 100_000
-Mask = Tensor | BlockMask | None  # dense, sparse, or none needed beyond `causal`
+
+
+@dataclass(frozen=True)
+class Window:
+    """For a kernel that takes a window's size in place of a mask: FlashAttention 3."""
+
+    kernel: Callable[..., Tensor]
+    size: int
+
+
+Mask = Tensor | BlockMask | Window | None  # None: none is needed beyond `causal`
+Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # (layer, new keys, new values) -> all it may see
 
 
 @dataclass(frozen=True)
@@ -24,18 +36,46 @@ class Layout:
     sin: Tensor
     causal: bool
     masks: list[Mask]  # one a layer
-    continues: Tensor | None = None  # (B, T): false where a text starts, and so takes no smear from the token before
-    # With a cache: the (B, 1) token before each row, and (layer, new keys, new values) -> all keys and values.
-    previous: Tensor | None = None
-    remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    previous: Tensor | None = None  # (B, T): the token that each is smeared with, or -1; by default its left neighbour
+    remember: Remember | None = None
 
-    def separated(self, texts: Tensor) -> "Layout":
-        """For rows that hold several texts, numbered by (B, T) `texts`, which must not see each other."""
-        assert not self.causal and not any(isinstance(mask, BlockMask) for mask in self.masks)
-        same = texts[:, None, :, None] == texts[:, None, None, :]  # (B, 1, T, T)
-        distinct = {id(mask): mask for mask in self.masks}
-        joined = {key: same & mask if isinstance(mask, Tensor) else same for key, mask in distinct.items()}
-        return replace(self, masks=[joined[id(mask)] for mask in self.masks], continues=texts == texts.roll(1, 1))
+
+class Sight(NamedTuple):
+    """For rows that hold more than one plain text. Each tensor is (B, T), or (1, T) if all rows are alike.
+
+    Group 0 is a stream that a token sees up to its limit. In any other group, tokens see each other both ways.
+    """
+
+    positions: Tensor
+    groups: Tensor
+    limits: Tensor  # the first position of group 0 that the token does not see
+    previous: Tensor  # as in Layout
+
+
+def sight_layout(config: GPTConfig, sight: Sight, dtype: torch.dtype, sparse: bool) -> Layout:
+    positions, groups, limits, previous = sight
+    (rows, length), device = positions.shape, positions.device
+
+    def mask_for(window: int) -> Mask:
+        lowest, highest = positions - window, positions + window
+
+        def sees(b: Tensor, h: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+            b = b % rows
+            own = (groups[b, k] > 0) & (groups[b, k] == groups[b, q])
+            before = (groups[b, k] == 0) & (positions[b, k] < limits[b, q])
+            return (own | before) & (positions[b, k] >= lowest[b, q]) & (positions[b, k] <= highest[b, q])
+
+        if sparse:
+            return create_block_mask(sees, rows, None, length, length, device=device)
+        index = torch.arange(length, device=device)
+        return sees(torch.arange(rows, device=device)[:, None, None, None], None, index[:, None], index)  # (B, 1, T, T)
+
+    return Layout(*rotary(config, positions, dtype), False, per_layer(config, mask_for), previous)
+
+
+def per_layer(config: GPTConfig, mask_for: Callable[[int], Mask]) -> list[Mask]:
+    masks = {window: mask_for(window) for window in set(config.windows)}
+    return [masks[window] for window in config.windows]
 
 
 def make_layout(
@@ -46,6 +86,7 @@ def make_layout(
     dtype: torch.dtype,
     lengths: Tensor | None = None,
     sparse: bool = False,
+    flash3: Callable[..., Tensor] | None = None,
 ) -> Layout:
     """For rows of `length` tokens. If `lengths` (B,) is given, what follows each is padding, which no token sees."""
     positions = torch.arange(length, device=device)
@@ -53,6 +94,8 @@ def make_layout(
     real = None if causal or lengths is None else positions < lengths[:, None]  # (B, T)
 
     def mask_for(window: int) -> Mask:
+        if flash3 and real is None:
+            return Window(flash3, window if window < length - 1 else -1)
         if window >= length - 1:
             return None if real is None else real[:, None, None, :]
         sees = window_rule(window, causal)
@@ -64,8 +107,7 @@ def make_layout(
         # Padding may look at padding, so that no row of the softmax is empty.
         return allowed & (real[:, None, None, :] | ~real[:, None, :, None])  # (B, 1, T, T)
 
-    masks = {window: mask_for(window) for window in set(config.windows)}
-    return Layout(*rotary(config, positions, dtype), causal, [masks[window] for window in config.windows])
+    return Layout(*rotary(config, positions, dtype), causal, per_layer(config, mask_for))
 
 
 def rotary(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -93,6 +135,8 @@ def any_shape_kernels() -> AbstractContextManager[object]:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool) -> Tensor:
     """q: (B, T, H, d); k, v: (B, T, K, d), where K divides H. Returns q's shape."""
+    if isinstance(mask, Window):
+        return mask.kernel(q, k, v, causal=causal, window_size=(mask.size, 0 if causal else mask.size))
     grouped = k.size(2) != q.size(2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if isinstance(mask, BlockMask):

@@ -1,47 +1,103 @@
 """Keys and values of the tokens read so far, so that causal decoding feeds each token once."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nanochat.model.attention import Layout, any_shape_kernels, rotary, window_rule
+from nanochat.model.attention import Layout, Mask, any_shape_kernels, per_layer, rotary
 from nanochat.model.gpt import GPT
+from nanochat.model.graphs import Graphs, bucket
+
+WIDEST_GRAPH = 32  # tokens a row; a longer pass is a prompt, read once
+
+
+class Text(Protocol):
+    """Causal, but for its last `noisy` tokens, which also see each other. Outputs are wanted at `positions`."""
+
+    @property
+    def tokens(self) -> Any: ...
+    @property
+    def positions(self) -> Any: ...
+    @property
+    def noisy(self) -> int: ...
 
 
 class KVCache:
-    """Allocated once and written by position. Rows may differ in length, and grow by different amounts."""
+    """Allocated once and written by position. Noisy tokens and rejected drafts are simply overwritten."""
 
     def __init__(self, model: GPT, rows: int, capacity: int):
-        config = model.config
-        self.model = model
-        self.lengths = [0] * rows
+        config, self.model, self.graphs = model.config, model, Graphs(model.device)
+        self.rows, self.capacity = (bucket(rows), bucket(capacity, 256)) if self.graphs.enabled else (rows, capacity)
         # One slot more than the capacity, for padding to be written to.
-        shape = (config.n_layer, 2, rows, capacity + 1, config.n_kv_head, config.head_dim)
+        shape = (config.n_layer, 2, self.rows, config.n_kv_head, self.capacity + 1, config.head_dim)
         self.store = torch.zeros(shape, device=model.device, dtype=model.dtype)
+        self.slots = torch.arange(self.capacity + self.rows, device=model.device)
+        self.cos, self.sin = rotary(config, self.slots, model.dtype)
+        self.known: list[list[int]] = []  # for each row, the clean tokens that the store holds
+
+    def start(self, rows: int) -> None:
+        self.known = [[] for _ in range(rows)]
 
     def keep(self, rows: list[int]) -> None:
-        self.store, self.lengths = self.store[:, :, rows], [self.lengths[row] for row in rows]
+        """Drop the other rows. These, in rising order, move to the front."""
+        seen = max(len(self.known[row]) for row in rows)
+        self.store[:, :, : len(rows), :, :seen] = self.store[:, :, rows, :, :seen]
+        self.known = [self.known[row] for row in rows]
 
-    def last_hidden(self, texts: list[list[int]]) -> Tensor:
-        """(B, C) at the last token of each text. Each must continue the text that its row has read so far."""
-        model, device = self.model, self.model.device
-        fresh = [torch.tensor(text[done:]) for text, done in zip(texts, self.lengths, strict=True)]
-        tokens = torch.nn.utils.rnn.pad_sequence(fresh, batch_first=True).to(device)  # (B, T)
-        previous = torch.tensor([[text[max(0, n - 1)]] for text, n in zip(texts, self.lengths, strict=True)])
-        positions = torch.tensor(self.lengths)[:, None] + torch.arange(tokens.size(1))
-        self.lengths = [len(text) for text in texts]
-        seen = max(self.lengths)
-        # Padding lands past its row's end, where no real token looks, and is overwritten later.
-        positions = positions.clamp(max=seen).to(device)
-        rows, keys = torch.arange(len(texts), device=device), torch.arange(seen, device=device)
+    def hidden(self, texts: Sequence[Text]) -> Tensor:
+        """(N, C) at the positions of each row's text. Only what differs from the row's last text is fed."""
+        starts = [self._shared(known, text) for known, text in zip(self.known, texts, strict=True)]
+        self.known = [text.tokens[: len(text.tokens) - text.noisy] for text in texts]
+        rows, seen = len(texts), max(len(text.tokens) for text in texts)
+        width = max(len(text.tokens) - start for text, start in zip(texts, starts, strict=True))
+        graphed = self.graphs.enabled and width <= WIDEST_GRAPH
+        if graphed:
+            rows, seen, width = bucket(rows), bucket(seen, 256), 1 if width == 1 else bucket(width, 16)
+        # Token, previous token, position, first position not seen, and slot. These values make harmless padding.
+        inputs = np.tile(np.array([0, -1, 0, 1, self.capacity])[:, None, None], (1, rows, width))
+        for row, (text, start) in enumerate(zip(texts, starts, strict=True)):
+            end, fresh = len(text.tokens), text.tokens[start:]
+            places = np.arange(start, end)
+            previous = [text.tokens[start - 1] if start else -1, *fresh[:-1]]
+            limits = np.where(places < end - text.noisy, places + 1, end)
+            inputs[:, row, : len(fresh)] = fresh, previous, places, limits, places
+        wanted = [row * width + p - starts[row] for row, text in enumerate(texts) for p in text.positions]
+        with any_shape_kernels():
+            if graphed:
+                hidden = self.graphs.call(self._pass, torch.from_numpy(inputs), 0, seen)
+            else:
+                hidden = self._pass(torch.from_numpy(inputs).to(self.model.device), min(starts), seen)
+        return hidden.flatten(0, 1)[wanted]
+
+    @staticmethod
+    def _shared(known: list[int], text: Text) -> int:
+        n = min(len(known), len(text.tokens) - text.noisy, *text.positions)
+        if known[:n] == text.tokens[:n]:
+            return n
+        return next(i for i in range(n) if known[i] != text.tokens[i])
+
+    def _pass(self, inputs: Tensor, first: int, seen: int) -> Tensor:
+        """No fed token lies before `first`, or at `seen` or later."""
+        tokens, previous, positions, limits, slots = inputs  # (B, T) each
+        config, rows = self.model.config, len(tokens)
+        windows, row_index = config.windows, self.slots[:rows, None]
+
+        def mask_for(window: int) -> Mask:
+            if seen - first == 1:  # one token a row, all in one place: `remember` returns just its window
+                return None
+            keys, at = self.slots[max(0, first - window) : seen], positions[:, None, :, None]
+            return (keys >= at - window) & (keys <= at + window) & (keys < limits[:, None, :, None])
 
         def remember(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            self.store[layer][:, rows[:, None], positions] = torch.stack([k, v])
-            return self.store[layer, 0, :, :seen], self.store[layer, 1, :, :seen]
+            keys, values = self.store[layer, :, :rows].transpose(2, 3)  # (B, slots, K, d) each
+            keys[row_index, slots], values[row_index, slots] = k, v
+            visible = slice(max(0, first - windows[layer]), seen)
+            return keys[:, visible], values[:, visible]
 
-        masks = {w: window_rule(w, True)(positions[:, None, :, None], keys) for w in set(model.config.windows)}
-        layout = Layout(*rotary(model.config, positions, model.dtype), True, [masks[w] for w in model.config.windows])
-        layout = replace(layout, continues=positions > 0, previous=previous.to(device), remember=remember)
-        with any_shape_kernels():
-            return model.hidden(tokens, layout)[rows, [len(new) - 1 for new in fresh]]
+        layout = Layout(
+            self.cos[positions], self.sin[positions], False, per_layer(config, mask_for), previous, remember
+        )
+        return self.model.hidden(tokens, layout)

@@ -75,7 +75,7 @@ class GPTConfig:
         gates = len(self.value_embedding_layers) * self.n_kv_head * VE_GATE_CHANNELS
         return self.n_layer * per_layer + gates + self.output_rows * self.n_embd
 
-    def flops_per_token(self, causal: bool) -> int:
-        """Forward and backward, by nanochat's formula. A window that looks both ways counts twice."""
-        keys = sum(min(window if causal else 2 * window, self.sequence_len) for window in self.windows)
+    def flops_per_token(self, ahead: int = 0) -> int:
+        """Forward and backward, by nanochat's formula, for a token that also sees up to `ahead` later ones."""
+        keys = sum(min(window + min(window, ahead), self.sequence_len) for window in self.windows)
         return 6 * (self.scaling_params + SMEAR_CHANNELS) + 12 * self.n_embd * keys

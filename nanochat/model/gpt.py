@@ -1,10 +1,14 @@
 """nanochat's network, with its tensor names. B is batch, T is time, C is width, V is vocabulary."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanochat.model.attention import Layout, attend, make_layout, rotate
+from nanochat.model.attention import Layout, any_shape_kernels, attend, make_layout, rotate
 from nanochat.model.config import SMEAR_CHANNELS, VE_GATE_CHANNELS, GPTConfig
 
 LOGIT_CAP = 15
@@ -50,14 +54,17 @@ class Attention(nn.Module):
         self.c_proj = Linear(config.n_embd, config.n_embd)
         self.ve_gate = Linear(VE_GATE_CHANNELS, config.n_kv_head) if index in config.value_embedding_layers else None
 
-    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> Tensor:
-        q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.c_q, self.c_k, self.c_v))
+    def keys_and_values(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
+        k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.c_k, self.c_v))
         if self.ve_gate is not None and value_embedding is not None:
             gate = 3 * torch.sigmoid(self.ve_gate(x[..., :VE_GATE_CHANNELS]))  # (B, T, K)
             v = v + gate[..., None] * value_embedding.view_as(v)
-        q, k = 1.2 * norm(rotate(q, layout)), 1.2 * norm(rotate(k, layout))
-        if layout.remember:
-            k, v = layout.remember(self.index, k, v)
+        k = 1.2 * norm(rotate(k, layout))
+        return layout.remember(self.index, k, v) if layout.remember else (k, v)
+
+    def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> Tensor:
+        q = 1.2 * norm(rotate(self.c_q(x).unflatten(-1, (-1, self.head_dim)), layout))
+        k, v = self.keys_and_values(x, value_embedding, layout)
         return self.c_proj(attend(q, k, v, layout.masks[self.index], layout.causal).flatten(2))
 
 
@@ -97,7 +104,10 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig, device: torch.device, dtype: torch.dtype):
         super().__init__()
         self.config, self.device, self.dtype = config, device, dtype
-        self.sparse_windows = False  # set once FlexAttention has been seen to work; needs `compile`
+        # For training, set once they have been seen to work. FlexAttention needs `compile`.
+        self.sparse_masks = False
+        self.flash3: Callable[..., Tensor] | None = None
+        self.head_losses = head_losses
         with device:
             self.transformer = Trunk(config, dtype)
             self.lm_head = Linear(config.n_embd, config.output_rows)
@@ -141,37 +151,59 @@ class GPT(nn.Module):
         self.backout_lambda.fill_(0.2)
         return self
 
-    def layout(self, length: int, causal: bool, lengths: Tensor | None = None, sparse: bool = False) -> Layout:
-        return make_layout(self.config, length, causal, self.device, self.dtype, lengths, sparse)
+    def layout(self, length: int, causal: bool, lengths: Tensor | None = None, training: bool = False) -> Layout:
+        kernels = (self.sparse_masks, self.flash3) if training else (False, None)
+        return make_layout(self.config, length, causal, self.device, self.dtype, lengths, *kernels)
 
-    def hidden(self, tokens: Tensor, layout: Layout) -> Tensor:
-        """(B, T) -> (B, T, C), ready for `logits`."""
+    def hidden(self, tokens: Tensor, layout: Layout, keys_only: bool = False) -> Tensor:
+        """(B, T) -> (B, T, C), ready for `logits`. With `keys_only`, it stops at the last layer's keys."""
         wte = self.transformer.wte
         embedded = norm(wte(tokens))
         # Smear: each token takes in a gated share of the one before it.
         gate = self.smear_lambda.to(self.dtype) * torch.sigmoid(self.smear_gate(embedded[..., :SMEAR_CHANNELS]))
-        if layout.continues is not None:
-            gate = gate * layout.continues[..., None]
-        first = torch.zeros_like(embedded[:, :1]) if layout.previous is None else norm(wte(layout.previous))
-        x = x0 = embedded + gate * torch.cat([first, embedded[:, :-1]], dim=1)
+        if layout.previous is None:
+            before = F.pad(embedded[:, :-1], (0, 0, 1, 0))
+        else:
+            before = norm(wte(layout.previous.clamp_min(0))) * (layout.previous >= 0)[..., None]
+        x = x0 = embedded + gate * before
         for i, layer in enumerate(self.transformer.h):
             value_embedding = self.value_embeds[str(i)](tokens) if str(i) in self.value_embeds else None
-            x = layer(self.resid_lambdas[i] * x + self.x0_lambdas[i] * x0, value_embedding, layout)
+            x = self.resid_lambdas[i] * x + self.x0_lambdas[i] * x0
+            if keys_only and i == self.config.n_layer - 1:
+                return cast(Layer, layer).attn.keys_and_values(norm(x), value_embedding, layout)[0]
+            x = layer(x, value_embedding, layout)
             if i == self.config.n_layer // 2:
                 middle = x
         return norm(x - self.backout_lambda.to(self.dtype) * middle)
+
+    def keys_and_values(self, tokens: Tensor, layout: Layout) -> dict[int, tuple[Tensor, Tensor]]:
+        """Each layer's, for later tokens to look at."""
+        kept: dict[int, tuple[Tensor, Tensor]] = {}
+        with any_shape_kernels():
+            self.hidden(tokens, replace(layout, remember=lambda i, k, v: kept.setdefault(i, (k, v))), keys_only=True)
+        return kept
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., C) -> (..., V) in fp32."""
         logits = self.lm_head(hidden)[..., : self.config.vocab_size].float()
         return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
 
-    def forward(self, tokens: Tensor, targets: Tensor, layout: Layout) -> Tensor:
-        """(B, T) cross-entropies, 0 where the target is IGNORE.
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """`hidden` for fixed shapes. Scoring and decoding, whose shapes vary, do not call this, and never compile."""
+        return self.hidden(tokens, layout)
 
-        This is the fixed-shape path, and all that `compile` touches. Scoring and decoding, whose shapes
-        vary, call `hidden` and `logits` and so never recompile.
-        """
-        logits = self.logits(self.hidden(tokens, layout))
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="none")
-        return losses.view_as(targets)
+    def compile(self, *args: Any, **options: Any) -> None:
+        super().compile(*args, **options)
+        self.head_losses = torch.compile(head_losses, *args, **options)
+
+    def freeze(self) -> None:
+        """For inference only: cast the matrices once, rather than on every use. The results are the same."""
+        self.requires_grad_(False)
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.to(self.dtype)
+
+
+def head_losses(model: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
+    """(N, C), (N,) -> (N,) cross-entropies."""
+    return F.cross_entropy(model.logits(hidden), targets, ignore_index=IGNORE, reduction="none")

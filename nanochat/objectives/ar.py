@@ -1,32 +1,64 @@
 """Next-token prediction: nanochat's own objective."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nanochat.model import tree
 from nanochat.model.cache import KVCache
+from nanochat.model.config import GPTConfig
 from nanochat.model.gpt import IGNORE
 from nanochat.objectives.base import Batch, Example, Noise, Objective
-from nanochat.objectives.decoding import MASK, Draft, Job, Pass, Writing
+from nanochat.objectives.decoding import Draft, Job, Pass, Read, Writing
+from nanochat.objectives.recipe import Recipe
 from nanochat.objectives.scoring import Query, Scoring, Span
+
+MAX_NODES = 1024  # of a tree's branches, whose mask is dense
 
 
 def next_token_query(span: Span, first: int) -> Query:
     """Feed the tokens from `first` on. The output at position i - 1 predicts token i."""
     positions = np.arange(span.start, len(span.tokens)) - 1 - first
-    return Query(span.tokens[first:-1], positions, span.tokens[span.start :])
+    return Query(span.tokens[first:-1], positions, span.tokens[span.start :], family=span.family)
+
+
+def _trees(queries: Sequence[Query]) -> list[tuple[list[int], tree.Tree]]:
+    """A tree for each family, or several if it is large, with the numbers of its queries."""
+    families, trees = defaultdict(list), []
+    for i, query in enumerate(queries):
+        families[query.family].append(i)
+    pending = list(families.values())
+    while pending:
+        members = pending.pop()
+        grown = tree.Tree([queries[i] for i in members])
+        if (parts := min(len(members), -(-len(grown.nodes) // MAX_NODES))) > 1:
+            pending += [part.tolist() for part in np.array_split(members, parts)]
+        else:
+            trees.append((members, grown))
+    return trees
 
 
 class Autoregressive(Objective):
-    recipe = "AR"
     causal = True
     extra_tokens = 0
     loss_is_bound = False
+    _spare_cache: KVCache | None = None  # kept between calls, with its CUDA graphs
+
+    @classmethod
+    def name_of(cls, recipe: Recipe) -> str:
+        return "AR"
+
+    @classmethod
+    def costs(cls, config: GPTConfig, recipe: Recipe) -> tuple[int, int]:
+        return config.sequence_len * config.flops_per_token(), 0
 
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
-        return Batch(rows[:, :-1], rows[:, 1:], torch.ones(rows[:, 1:].shape))
+        targets = rows[:, 1:]
+        return Batch(rows[:, :-1], targets, torch.ones(targets.shape), targets.numel(), causal=True)
 
     def validation_batch(self, rows: Tensor, noise: Noise) -> Batch:
         return self.training_batch(rows, noise)
@@ -43,20 +75,37 @@ class Autoregressive(Objective):
     def describe(self, scoring: Scoring) -> str:
         return "exact"
 
+    def input_tokens(self, queries: Sequence[Query]) -> int:
+        return sum(len(grown) for _, grown in _trees(queries))
+
+    def logits(self, queries: Sequence[Query]) -> Iterator[tuple[list[int], Tensor]]:
+        for batch in self.batches(_trees(queries), lambda pair: len(pair[1])):
+            hidden = tree.hidden(self.model, [grown for _, grown in batch])
+            yield [i for members, _ in batch for i in members], self.model.logits(hidden)
+
     def fill(self, draft: Draft) -> Writing:
         text = draft.job.prompt + draft.tokens
-        logits = yield Pass(text, [len(text) - 1])
-        draft.tokens.append(MASK)
-        draft.draw([len(draft.tokens) - 1], logits)
+        [guess] = yield Pass(text, [len(text) - 1], [len(draft.tokens)])
+        draft.append(guess.token, guess.confidence)
 
-    def reader(self, jobs: Sequence[Job]) -> Callable[[dict[int, Pass]], Sequence[Tensor]]:
-        cache = KVCache(self.model, len(jobs), max(len(job.prompt) + job.max_tokens for job in jobs))
-        rows = list(range(len(jobs)))
+    @contextmanager
+    def reader(self, jobs: Sequence[Job], masks: int = 0) -> Iterator[Read]:
+        """With a KV cache that has room for `masks` more tokens than the jobs may write."""
+        rows, capacity = list(range(len(jobs))), max(len(job.prompt) + job.max_tokens for job in jobs) + masks
+        spare, self._spare_cache = self._spare_cache, None  # taken, in case two streams are read in turn
+        if not spare or spare.rows < len(rows) or spare.capacity < capacity:
+            spare = None  # freed first
+            spare = KVCache(self.model, len(rows), capacity)
+        cache = spare
+        cache.start(len(rows))
 
-        def read(passes: dict[int, Pass]) -> Sequence[Tensor]:
+        def read(passes: dict[int, Pass]) -> Tensor:
             if len(passes) < len(rows):
                 cache.keep([rows.index(row) for row in passes])
                 rows[:] = passes
-            return self.model.logits(cache.last_hidden([each.tokens for each in passes.values()])).split(1)
+            return self.model.logits(cache.hidden(list(passes.values())))
 
-        return read
+        try:
+            yield read
+        finally:
+            self._spare_cache = cache if cache.graphs.enabled else None

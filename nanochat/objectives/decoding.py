@@ -1,10 +1,10 @@
 """Decoding for every objective: jobs in, a stream of updates out.
 
-An objective writes one row at a time, as a generator that yields the pass it needs and is sent the logits.
-This file runs the rows' passes as one batch, and deals with end tokens, limits and tool calls.
+An objective writes one row at a time, as a generator that yields the pass it needs and is sent a guess for each
+position. This file runs the rows' passes as one batch, and deals with end tokens, limits and tool calls.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,34 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanochat.errors import UserError, suggest
+from nanochat.objectives.sampling import Guess, Sampling, guess, noise_key
 
 MASK = -1  # a position that holds no token yet
-BLOCK = 16
-ORDERS = ("ancestral", "left-to-right", "confidence", "threshold", "entropy")
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 is argmax
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    seed: int = 42
-    # For a model that reveals several tokens a pass:
-    order: str = "ancestral"
-    block: int = BLOCK  # masks worked on at once
-    steps: int | None = None  # for each block; None is as many as it has masks
-    refine: float = 0.0  # the most likely that a step masks a token again
-
-    def __post_init__(self) -> None:
-        limits = {"temperature": (0, 100), "top_k": (0, math.inf), "top_p": (0, 1), "seed": (-(2**63), 2**64 - 1)}
-        for name, (low, high) in (limits | {"block": (1, 4096), "steps": (1, 4096), "refine": (0, 1)}).items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise UserError(f"{name} is {value}. It must be from {low} to {high}.")
-        if self.order not in ORDERS:
-            raise UserError(f"There is no order {self.order!r}. {suggest(self.order, ORDERS)}")
-        if self.refine and self.order != "ancestral":
-            raise UserError(f"Refinement extends the ancestral order, not {self.order}. Choose ancestral, or drop it.")
 
 
 class Tool(NamedTuple):
@@ -79,14 +54,22 @@ class Update(NamedTuple):
     settled: int  # how many of the tokens will not change any more
     passes: int
     finish: str | None  # "stop" or "length", on the row's last update
+    drafted: int = 0  # how many of the last tokens are a draft that has yet to be checked
+    struck: Sequence[int] = ()  # the drafted tokens that the last pass rejected
+    forced: Sequence[int] = ()  # positions that a tool wrote
+    end: int | None = None  # the token that stopped the text
 
 
 class Pass(NamedTuple):
     tokens: list[int]
-    positions: list[int]  # where logits are wanted
+    positions: list[int]  # where outputs are wanted
+    places: list[int]  # the position in the draft that each of them predicts
+    noisy: int = 0  # for a causal model: how many of the last tokens see each other
+    attempt: int = 0  # a guess's random noise depends on this, its place and the seed, and on nothing else
 
 
-Writing = Generator[Pass, Tensor, None]
+Writing = Generator[Pass, list[Guess], None]
+Read = Callable[[dict[int, Pass]], Tensor]  # the unfinished rows' passes -> (N, V) logits, row after row
 
 
 class Draft:
@@ -98,29 +81,19 @@ class Draft:
         self.tokens = list(job.template or [])
         self.ends = set() if job.template else {*job.stop, *([job.tool.end] if job.tool else [])}
         self.events: list[Event] = []
-        self.settled = self.passes = 0
+        self.settled = self.passes = self.drafted = 0
+        self.struck: list[int] = []
+        self.forced: list[int] = []
+        self.end: int | None = None
         self.finish: str | None = None
 
     def put(self, position: int, token: int, confidence: float) -> None:
         self.tokens[position] = token
         self.events.append(Event(position, token, confidence))
 
-    def draw(self, positions: list[int], logits: Tensor, greedy: bool = False) -> None:
-        """Put a token at each position, from (N, V) float64 logits."""
-        sampling = self.job.sampling
-        confidence, chosen = logits.softmax(-1).max(-1)
-        if sampling.temperature > 0 and not greedy:
-            if 0 < sampling.top_k < logits.size(-1):
-                logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
-            probabilities = ((logits - logits.amax(-1, keepdim=True)) / sampling.temperature).softmax(-1)
-            if sampling.top_p < 1:
-                ranked, order = probabilities.sort(descending=True)
-                probabilities = probabilities.scatter(
-                    -1, order, ranked * (ranked.cumsum(-1) - ranked <= sampling.top_p)
-                )
-            chosen = torch.multinomial(probabilities, 1, generator=self.rng)[:, 0]
-        for event in zip(positions, chosen.tolist(), confidence.tolist(), strict=True):
-            self.put(*event)
+    def append(self, token: int, confidence: float) -> None:
+        self.tokens.append(MASK)
+        self.put(len(self.tokens) - 1, token, confidence)
 
     def settle(self) -> None:
         """Declare the text final up to its first mask or end token."""
@@ -138,37 +111,48 @@ class Draft:
             del self.tokens[self.settled :]  # filler, and masks that were only there to look at
             if job.tool and end == job.tool.end:
                 forced = [end, *job.tool.call(self.tokens)]
+                self.forced += range(self.settled + 1, self.settled + len(forced))
                 for token in forced[: job.max_tokens - len(self.tokens)]:
-                    self.tokens.append(MASK)
-                    self.put(self.settled, token, 1.0)
+                    self.append(token, 1.0)
                     self.settled += 1
             elif end != MASK:
-                self.finish = "stop"
+                self.finish, self.end = "stop", end
                 return
         self.settled, self.finish = len(self.tokens), "length"
 
 
-def run(
-    jobs: Sequence[Job], fill: Callable[[Draft], Writing], read: Callable[[dict[int, Pass]], Sequence[Tensor]]
-) -> Iterator[Update]:
-    """`read` turns the passes of the unfinished rows into each one's logits. Closing the iterator stops the work."""
+def run(jobs: Sequence[Job], fill: Callable[[Draft], Writing], read: Read) -> Iterator[Update]:
+    """Closing the iterator stops the work."""
     drafts = [Draft(job) for job in jobs]
     writers = [draft.write(fill) for draft in drafts]
-    answers: dict[int, Tensor | None] = dict.fromkeys(range(len(jobs)))
+    answers: dict[int, list[Guess]] = {row: [] for row in range(len(jobs))}
     while answers:
         passes = {}
-        for row, logits in answers.items():
+        for row, guesses in answers.items():
             draft = drafts[row]
+            draft.passes += bool(guesses)
             try:
-                passes[row] = next(writers[row]) if logits is None else writers[row].send(logits)
+                passes[row] = writers[row].send(guesses) if guesses else next(writers[row])
             except StopIteration:
                 assert draft.finish
             shown = draft.tokens[: draft.job.max_tokens]
-            events, draft.events = [event for event in draft.events if event.position < len(shown)], []
-            yield Update(row, events, shown, draft.settled, draft.passes, draft.finish)
-        answers = {}
-        for row, logits in zip(passes, read(passes) if passes else (), strict=True):
-            # Sampling is in float64: float32 noise has short tails, which lowers the temperature unseen.
-            answers[row] = logits = logits.cpu().double()
-            logits[:, list(drafts[row].job.banned)] = -torch.inf
-            drafts[row].passes += 1
+            events = [event for event in draft.events if event.position < len(shown)]
+            details = draft.drafted, draft.struck, draft.forced, draft.end
+            yield Update(row, events, shown, draft.settled, draft.passes, draft.finish, *details)
+            draft.events, draft.struck = [], []
+        answers = _guesses(jobs, passes, read(passes)) if passes else {}
+
+
+def _guesses(jobs: Sequence[Job], passes: dict[int, Pass], logits: Tensor) -> dict[int, list[Guess]]:
+    """Rows that sample alike do so together, so a pass usually waits for the device once."""
+    pieces = dict(zip(passes, logits.split([len(each.places) for each in passes.values()]), strict=True))
+    alike, answers = defaultdict(list), dict[int, list[Guess]]()
+    for row in passes:
+        job, sampling = jobs[row], jobs[row].sampling
+        alike[sampling.temperature, sampling.top_k, sampling.top_p, sampling.order, tuple(job.banned)].append(row)
+    for rows in alike.values():
+        keys = [noise_key(jobs[r].sampling.seed, place, passes[r].attempt) for r in rows for place in passes[r].places]
+        theirs = logits if len(alike) == 1 else torch.cat([pieces[row] for row in rows])
+        guesses = iter(guess(theirs, keys, jobs[rows[0]].sampling, jobs[rows[0]].banned))
+        answers |= {row: [next(guesses) for _ in passes[row].places] for row in rows}
+    return {row: answers[row] for row in passes}

@@ -1,14 +1,18 @@
 """Masked diffusion (MDLM). Time t runs from 0, clean text, to 1, all masks. The network is not told t."""
 
 from collections.abc import Generator, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nanochat.model.config import GPTConfig
 from nanochat.model.gpt import IGNORE
 from nanochat.objectives.base import Batch, Example, Noise, Objective
-from nanochat.objectives.decoding import BLOCK, MASK, Draft, Pass, Writing
+from nanochat.objectives.decoding import MASK, Draft, Pass, Writing
+from nanochat.objectives.recipe import Recipe
+from nanochat.objectives.sampling import BLOCK, Guess
 from nanochat.objectives.scoring import Query, Scoring, Span
 from nanochat.objectives.unmasking import fill_block
 
@@ -28,13 +32,23 @@ def mask_exactly(levels: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.
 
 
 class MaskedDiffusion(Objective):
-    recipe = "plain MDLM"
+    recipes = {"plain": Recipe(), "best": Recipe("uniform", shift=True, ar_share=0.5)}
+    options: ClassVar[tuple[str, ...]] = ("loss_weight", "shift", "ar_share")
     causal = False
     extra_tokens = 1
     loss_is_bound = True
-    controls = ("order", "block", "steps", "refine", "length", "infill")
-    base_defaults = {"order": "ancestral"}
+    controls: ClassVar[tuple[str, ...]] = ("order", "block", "steps", "refine", "length", "infill")
+    base_defaults = {"order": "entropy"}
     chat_defaults = {"order": "threshold"}
+    exact_decoding = {"order": "left-to-right"}
+
+    @classmethod
+    def name_of(cls, recipe: Recipe) -> str:
+        return "plain MDLM" if recipe == cls.recipes["plain"] else f"MDLM, {recipe.describe()}"
+
+    @classmethod
+    def costs(cls, config: GPTConfig, recipe: Recipe) -> tuple[int, int]:
+        return 0, config.sequence_len * config.flops_per_token(ahead=config.sequence_len)
 
     @property
     def mask_id(self) -> int:
@@ -44,6 +58,8 @@ class MaskedDiffusion(Objective):
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
         t = EPSILON + (1 - EPSILON) * noise.levels(len(rows))
         is_masked = noise.uniform(len(rows), rows.size(1) - 2) < (1 - EPSILON) * t[:, None]
+        if self.recipe.loss_weight == "uniform":
+            return self._noised(rows, is_masked, np.ones_like(t))._replace(n_tokens=int(is_masked.sum()))
         return self._noised(rows, is_masked, 1 / t)
 
     def validation_batch(self, rows: Tensor, noise: Noise) -> Batch:
@@ -56,7 +72,8 @@ class MaskedDiffusion(Objective):
         targets = clean.clone()
         targets[:, 0] = IGNORE
         weights = masked * torch.from_numpy(row_weights).float()[:, None]
-        return Batch(clean.masked_fill(masked, self.mask_id), targets, weights)
+        targets, weights = (tensor.roll(-self.recipe.shift, 1) for tensor in (targets, weights))
+        return Batch(clean.masked_fill(masked, self.mask_id), targets, weights, is_masked.size)
 
     def chat_examples(
         self, tokens: np.ndarray, learned: np.ndarray, length: int, rng: np.random.Generator, validation: bool
@@ -90,7 +107,7 @@ class MaskedDiffusion(Objective):
         inputs[noised.stop :] = self.mask_id
         targets[noised], weights[noised] = clean[noised], is_masked * weight
         targets[len(text) + BLOCK :] = IGNORE  # or a short reply on a long canvas would teach mostly filler
-        return Example(inputs, targets, weights)
+        return Example(inputs, np.roll(targets, -self.recipe.shift), np.roll(weights, -self.recipe.shift))
 
     def describe(self, scoring: Scoring) -> str:
         if scoring.method == "chain":
@@ -98,49 +115,63 @@ class MaskedDiffusion(Objective):
         return f"bound, {scoring.draws} draws, seed {scoring.seed}"
 
     def queries(self, span: Span, scoring: Scoring) -> Iterator[Query]:
-        return self._chain(span) if scoring.method == "chain" else self._bound(span, scoring)
+        return self._chain(span, scoring.stride) if scoring.method == "chain" else self._bound(span, scoring)
 
-    def _chain(self, span: Span) -> Iterator[Query]:
+    def _chain(self, span: Span, stride: int) -> Iterator[Query]:
         """A pass for each token, with everything before it clean and only masks from it on."""
-        masks = np.full(CHAIN_MASKS, self.mask_id, dtype=span.tokens.dtype)
+        origin = span.origin or span.start
         for i in range(span.start, len(span.tokens)):
-            before = span.tokens[self.first_visible(i) : i]
-            yield Query(np.concatenate([before, masks]), np.array([len(before)]), span.tokens[i : i + 1])
+            first = i - (i - origin) % stride  # of the tokens that are predicted together
+            canvas = self._chain_canvas(first, origin)
+            yield self._query(span, canvas, np.arange(first, canvas.stop), np.array([i]))
+
+    def _chain_canvas(self, first_mask: int, origin: int) -> range:
+        return range(first_mask, first_mask + CHAIN_MASKS)
+
+    def _canvases(self, span: Span) -> list[range]:
+        """The stretches that `bound` noises, each with all before it clean and nothing after it."""
+        return [range(span.start, len(span.tokens))]
 
     def _bound(self, span: Span, scoring: Scoring) -> Iterator[Query]:
-        rng = np.random.default_rng([scoring.seed, span.noise_key])
-        levels = (np.arange(scoring.draws) + rng.random()) / scoring.draws
-        # Drawn a position at a time, so that options of different lengths share the draws of their first tokens.
-        draws = rng.random((len(span.tokens) - span.start, scoring.draws)).T
-        for is_masked, weight in zip(*mask_exactly(levels, draws), strict=True):
-            yield self._hide(span, span.start + np.flatnonzero(is_masked), float(weight) / scoring.draws)
+        rng = np.random.default_rng([scoring.seed, span.family])
+        for canvas in self._canvases(span):
+            levels = (np.arange(scoring.draws) + rng.random()) / scoring.draws
+            # Drawn a position at a time, so that options of different lengths share the draws of their first tokens.
+            draws = rng.random((min(canvas.stop, len(span.tokens)) - canvas.start, scoring.draws)).T
+            for is_masked, weight in zip(*mask_exactly(levels, draws), strict=True):
+                hidden = canvas.start + np.flatnonzero(is_masked)
+                yield self._query(span, canvas, hidden, hidden)._replace(weight=float(weight) / scoring.draws)
 
-    def _hide(self, span: Span, positions: np.ndarray, weight: float = 1.0) -> Query:
-        first = self.first_visible(span.start)
-        tokens = span.tokens.copy()
-        tokens[positions] = self.mask_id
-        return Query(tokens[first:], positions - first, span.tokens[positions], weight)
+    def _query(self, span: Span, canvas: range, hidden: np.ndarray, scored: np.ndarray) -> Query:
+        """The text up to the canvas's end, with masks at `hidden` and wherever the canvas runs past the text."""
+        first, tokens = self.first_visible(min(span.start, canvas.start) - 1), np.full(canvas.stop, self.mask_id)
+        tokens[: len(span.tokens)] = span.tokens[: canvas.stop]
+        tokens[hidden] = self.mask_id
+        positions = scored - first - self.recipe.shift
+        return Query(tokens[first:], positions, span.tokens[scored], family=span.family, noisy=len(canvas))
 
     def is_greedy(self, spans: Sequence[Span], scoring: Scoring) -> list[bool]:
         if scoring.method == "chain":
             return super().is_greedy(spans, scoring)
-        # Decode on as many masks as the span has tokens, the most confident first, until one comes out wrong.
-        hidden = {i: np.arange(span.start, len(span.tokens)) for i, span in enumerate(spans)}
-        while pending := [i for i, positions in hidden.items() if len(positions)]:
-            for i, reading in zip(pending, self.read([self._hide(spans[i], hidden[i]) for i in pending]), strict=True):
+        # Decode each canvas, the most confident mask first, until one comes out wrong.
+        work = [(i, span, canvas) for i, span in enumerate(spans) for canvas in self._canvases(span)]
+        hidden = [np.arange(canvas.start, min(canvas.stop, len(span.tokens))) for _, span, canvas in work]
+        right = [True] * len(spans)
+        while pending := [j for j, (i, _, _) in enumerate(work) if right[i] and len(hidden[j])]:
+            queries = [self._query(*work[j][1:], hidden[j], hidden[j]) for j in pending]
+            for j, reading in zip(pending, self.read(queries), strict=True):
                 surest = reading.confidence.argmax()
-                if reading.hit[surest]:
-                    hidden[i] = np.delete(hidden[i], surest)
-                else:
-                    del hidden[i]
-        return [i in hidden for i in range(len(spans))]
+                right[work[j][0]] &= bool(reading.hit[surest])
+                hidden[j] = np.delete(hidden[j], surest)
+        return right
 
     def fill(self, draft: Draft) -> Writing:
         job = draft.job
 
-        def predict(positions: list[int]) -> Generator[Pass, Tensor, Tensor]:
+        def predict(places: list[int]) -> Generator[Pass, list[Guess], list[Guess]]:
             text = [*job.prompt, *(self.mask_id if token == MASK else token for token in draft.tokens), *job.closing]
-            first = self.first_visible(len(job.prompt) + positions[0])
-            return (yield Pass(text[first:], [len(job.prompt) + position - first for position in positions]))
+            positions = [len(job.prompt) + place - self.recipe.shift for place in places]
+            first = self.first_visible(positions[0])
+            return (yield Pass(text[first:], [p - first for p in positions], places, attempt=draft.passes))
 
         return fill_block(draft, predict)

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nanochat.model.attention import any_shape_kernels
 
+T = TypeVar("T")
 SCORING_METHODS = ("chain", "bound")
 
 
@@ -22,14 +23,16 @@ class Scoring:
     method: str = "chain"
     draws: int = 16
     seed: int = 0
+    stride: int = 1  # for `chain`: this many tokens are predicted a pass, none seeing the others
 
 
 class Span(NamedTuple):
-    """Score tokens[start:], given the tokens before. Spans with one `noise_key` share their random draws."""
+    """Score tokens[start:], given those before. Spans of one `family` begin alike, and share their random draws."""
 
     tokens: np.ndarray
     start: int
-    noise_key: int = 0
+    family: int = 0
+    origin: int | None = None  # where a decoder would have begun, and so its blocks; by default at `start`
 
 
 class Query(NamedTuple):
@@ -39,6 +42,8 @@ class Query(NamedTuple):
     positions: np.ndarray
     targets: np.ndarray
     weight: float = 1.0
+    family: int = 0
+    noisy: int = 0  # for a causal model: how many of the last tokens see each other
 
 
 class Reading(NamedTuple):
@@ -51,6 +56,7 @@ class Reading(NamedTuple):
 
 class Scorer(ABC):
     device: torch.device
+    tokens_at_once: int | None = None  # by default, what suits the device
 
     @abstractmethod
     def logits_at(self, tokens: Tensor, lengths: Tensor | None, rows: Tensor, positions: Tensor) -> Tensor:
@@ -81,26 +87,45 @@ class Scorer(ABC):
                     del alive[i]
         return [i in alive for i in range(len(spans))]
 
-    def input_tokens(self, spans: Sequence[Span], scoring: Scoring) -> int:
-        """How many tokens `log_probs` would feed the network."""
-        queries = [query for span in spans for query in self.queries(span, scoring)]
+    def causal_tokens(self, span: Span) -> int:
+        """For a denoiser: how many of the span's tokens it leaves to a causal stream."""
+        return 0
+
+    def input_tokens(self, queries: Sequence[Query]) -> int:
+        """How many tokens `logits` would feed the network."""
         return sum(len(queries[group[0]].tokens) for group in _same_input(queries))
+
+    def logits(self, queries: Sequence[Query]) -> Iterator[tuple[list[int], Tensor]]:
+        """A batch at a time: some of the queries' numbers, and the (N, V) logits at their positions, in that order."""
+        for groups in self.batches(_same_input(queries), lambda group: len(queries[group[0]].tokens)):
+            members = [(row, i) for row, group in enumerate(groups) for i in group]
+            rows = np.concatenate([np.full(len(queries[i].targets), row) for row, i in members])  # (N,)
+            positions = np.concatenate([queries[i].positions for _, i in members])
+            texts = [queries[group[0]].tokens for group in groups]
+            yield [i for _, i in members], self.padded_logits(texts, rows, positions)
+
+    def batches(self, rows: list[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+        """Rows of similar length together, longest first."""
+        budget, batch = self.tokens_at_once or (4096 if self.device.type == "cpu" else 16384), list[T]()
+        for row in sorted(rows, key=length, reverse=True):
+            if batch and (len(batch) + 1) * length(batch[0]) > budget:
+                yield batch
+                batch = []
+            batch.append(row)
+        if batch:
+            yield batch
 
     @torch.no_grad()
     def read(self, queries: Sequence[Query]) -> list[Reading]:
         readings: dict[int, Reading] = {}
-        for groups in _batches(queries, 4096 if self.device.type == "cpu" else 32768):
-            members = [(row, i) for row, group in enumerate(groups) for i in group]
-            rows = np.concatenate([np.full(len(queries[i].targets), row) for row, i in members])  # (N,)
-            positions = np.concatenate([queries[i].positions for _, i in members])
-            targets = self._tensor(np.concatenate([queries[i].targets for _, i in members]))
-            logits = self.padded_logits([queries[group[0]].tokens for group in groups], rows, positions)
+        for members, logits in self.logits(queries):
+            targets = self._tensor(np.concatenate([queries[i].targets for i in members]))
             log_probs = logits.float().log_softmax(-1)  # (N, V)
             confidence, argmax = log_probs.max(-1)
             columns = (log_probs.gather(-1, targets[:, None])[:, 0], confidence, argmax == targets)
-            edges = np.cumsum([len(queries[i].targets) for _, i in members])[:-1]
+            edges = np.cumsum([len(queries[i].targets) for i in members])[:-1]
             pieces = (np.split(column.cpu().numpy(), edges) for column in columns)
-            for (_, i), *values in zip(members, *pieces, strict=True):
+            for i, *values in zip(members, *pieces, strict=True):
                 readings[i] = Reading(*values)
         return [readings[i] for i in range(len(queries))]
 
@@ -122,13 +147,3 @@ def _same_input(queries: Sequence[Query]) -> list[list[int]]:
     for i, query in enumerate(queries):
         groups[query.tokens.astype(np.int32).tobytes()].append(i)
     return list(groups.values())
-
-
-def _batches(queries: Sequence[Query], max_tokens: int) -> Iterator[list[list[int]]]:
-    """Rows of similar length together, longest first."""
-    groups = sorted(_same_input(queries), key=lambda group: -len(queries[group[0]].tokens))
-    start = 0
-    while start < len(groups):
-        size = max(1, max_tokens // len(queries[groups[start][0]].tokens))
-        yield groups[start : start + size]
-        start += size

@@ -6,38 +6,51 @@ from collections.abc import Callable, Generator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nanochat.objectives.decoding import MASK, Draft, Pass, Writing
+from nanochat.objectives.sampling import Guess
 
 THRESHOLD = 0.9
 ENTROPY_BUDGET = 0.1  # nats
 LAST_T = 1e-5
-Predict = Callable[[list[int]], Generator[Pass, Tensor, Tensor]]  # positions -> their logits, by one pass
+Predict = Callable[[list[int]], Generator[Pass, list[Guess], list[Guess]]]  # positions -> their guesses, by one pass
 
 
 def fill_block(draft: Draft, predict: Predict) -> Writing:
+    """For a model that can put its next masks anywhere."""
     job, sampling = draft.job, draft.job.sampling
     if not job.template:
         room = job.max_tokens - len(draft.tokens)
         # Left to right keeps a whole block of masks ahead, so that it draws from just what `chain` scores.
         draft.tokens += [MASK] * (sampling.block if sampling.order == "left-to-right" else min(sampling.block, room))
     block = [position for position, token in enumerate(draft.tokens) if token == MASK][: sampling.block]
-    steps = sampling.steps or len(block)
-    a_step = math.ceil(len(block) / steps)
-    if sampling.order == "ancestral":
-        yield from _ancestral(draft, block, steps, predict)
-    elif sampling.order == "left-to-right":
-        if job.template:  # the masks left get fewer, and the pace must not
-            a_step = math.ceil((size := min(sampling.block, job.template.count(MASK))) / (sampling.steps or size))
-        leftmost = [position for position in block[:a_step] if position < job.max_tokens]
-        draft.draw(leftmost, (yield from predict(leftmost)))
+    if sampling.order == "left-to-right":
+        size = min(sampling.block, job.template.count(MASK)) if job.template else len(block)  # so that the pace holds
+        leftmost = block[: math.ceil(size / (sampling.steps or size))]
+        yield from _reveal(draft, [position for position in leftmost if position < job.max_tokens], predict)
     else:
-        while masks := _open_masks(draft, block):
-            logits = yield from predict(masks)
-            chosen = _surest(logits.softmax(-1), sampling.order, a_step, draft.ends)
-            draft.draw([masks[i] for i in chosen], logits[chosen])
-            draft.settle()
+        yield from unmask(draft, block, predict)
+
+
+def unmask(draft: Draft, block: list[int], predict: Predict) -> Writing:
+    """Fill the masks at these positions, as far as the first end token."""
+    order, steps = draft.job.sampling.order, draft.job.sampling.steps or len(block)
+    a_step = math.ceil(len(block) / steps)
+    if order == "ancestral":
+        yield from _ancestral(draft, block, steps, predict)
+    while masks := _open_masks(draft, block):
+        if order == "left-to-right":
+            yield from _reveal(draft, masks[:a_step], predict)
+        else:
+            guesses = yield from predict(masks)
+            for i in _surest(guesses, order, a_step, draft.ends):
+                draft.put(masks[i], guesses[i].token, guesses[i].confidence)
+        draft.settle()
+
+
+def _reveal(draft: Draft, positions: list[int], predict: Predict, greedy: bool = False) -> Writing:
+    for position, guess in zip(positions, (yield from predict(positions)), strict=True):
+        draft.put(position, guess.best if greedy else guess.token, guess.confidence)
 
 
 def _open_masks(draft: Draft, block: list[int]) -> list[int]:
@@ -46,20 +59,19 @@ def _open_masks(draft: Draft, block: list[int]) -> list[int]:
     return [position for position in before_end if draft.tokens[position] == MASK]
 
 
-def _surest(probabilities: Tensor, order: str, at_least: int, ends: set[int]) -> list[int]:
-    """Which of the masks to reveal, given their (N, V) probabilities."""
-    confidence, best = probabilities.max(-1)
-    entropy = torch.special.entr(probabilities).sum(-1)
+def _surest(guesses: list[Guess], order: str, at_least: int, ends: set[int]) -> list[int]:
+    """Which of the masks to reveal. It must not look at the tokens that were drawn, or it would bias them."""
+    confidence, entropy = np.array([(guess.confidence, guess.entropy) for guess in guesses]).T
     # Filler is the easiest thing to predict. Revealed first, it floods in from the right and cuts the text short.
     # So the first mask that looks like an end waits for all those before it, and those after it are left alone.
-    end = next((i for i, token in enumerate(best.tolist()) if token in ends), len(best))
-    ranked = (entropy if order == "entropy" else -confidence)[:end].argsort(stable=True).tolist()
-    ranked += [end] if end < len(best) else []
+    end = next((i for i, guess in enumerate(guesses) if guess.best in ends), len(guesses))
+    ranked = (entropy if order == "entropy" else -confidence)[:end].argsort(kind="stable").tolist()
+    ranked += [end] if end < len(guesses) else []
     sure = 0
     if order == "threshold":
-        sure = int((confidence[ranked] >= THRESHOLD).cumprod(0).sum())
+        sure = (confidence[ranked] >= THRESHOLD).cumprod().sum()
     elif order == "entropy":
-        sure = int((entropy[ranked].cumsum(0) - entropy[ranked].cummax(0).values <= ENTROPY_BUDGET).sum())
+        sure = (entropy[ranked].cumsum() - np.maximum.accumulate(entropy[ranked]) <= ENTROPY_BUDGET).sum()
     return ranked[: max(at_least, sure)]
 
 
@@ -75,10 +87,10 @@ def _ancestral(draft: Draft, block: list[int], steps: int, predict: Predict) -> 
         doubted = [p for p in block if draft.tokens[p] != MASK and draws[p] < hide]
         masks = [p for p in block if draft.tokens[p] == MASK] if refine else _open_masks(draft, block)
         if revealed := [p for p in masks if draws[p] < reveal]:
-            draft.draw(revealed, (yield from predict(revealed)))
+            yield from _reveal(draft, revealed, predict)
         for position in doubted:
             draft.put(position, MASK, 0.0)
         if not refine:
             draft.settle()
     if left := _open_masks(draft, block):
-        draft.draw(left, (yield from predict(left)), greedy=True)
+        yield from _reveal(draft, left, predict, greedy=True)

@@ -8,9 +8,11 @@ from typing import Any
 from nanochat.data import conversation
 from nanochat.data.conversation import Message
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.errors import UserError
+from nanochat.errors import UserError, suggest
+from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.base import Objective
-from nanochat.objectives.decoding import MASK, Job, Sampling, Tool, Update
+from nanochat.objectives.decoding import MASK, Job, Tool, Update
+from nanochat.objectives.sampling import Sampling
 from nanochat.runtime import Runtime
 from nanochat.serve.calculator import calculate
 from nanochat.train.checkpoint import Checkpoint
@@ -30,11 +32,12 @@ class Engine:
     examples: list[str] = field(default_factory=list)  # prompts that its training run was given to try
 
     @classmethod
-    def load(cls, saved: Checkpoint, source: str, runtime: Runtime) -> "Engine":
-        tokenizer = Tokenizer.load()
+    def load(cls, saved: Checkpoint, runtime: Runtime) -> "Engine":
+        objective = saved.load(runtime)
+        objective.model.freeze()
         examples = saved.meta.get("user_config", {}).get("sample_prompts") or []
-        name = saved.tag if source == "sft" else f"{source}/{saved.tag}"
-        return cls(name, saved.load(tokenizer, runtime), tokenizer, source != "base", examples)
+        name = saved.tag if saved.source == "sft" else f"{saved.source}/{saved.tag}"
+        return cls(name, objective, saved.tokenizer(), saved.source != "base", examples)
 
     @property
     def context(self) -> int:
@@ -45,16 +48,23 @@ class Engine:
         options = {name: value for name, value in options.items() if value is not None}
         for name in options.keys() - UNIVERSAL:
             self._require(name)
+        if (denoising := options.keys() - {"mode", *UNIVERSAL}) and options.setdefault(
+            "mode", "diffusion"
+        ) != "diffusion":
+            raise UserError(f"{min(denoising)} is for the diffusion mode, not {options['mode']}. Drop one of them.")
         if options.get("refine"):
             options.setdefault("order", "ancestral")
         return Sampling(**(self.objective.chat_defaults if self.is_chat else self.objective.base_defaults) | options)
 
     def _require(self, control: str) -> None:
         if control not in self.objective.controls:
-            raise UserError(
-                f"{self.name} ({self.objective.recipe}) writes one token at a time and has no {control}. "
-                "Leave that out, or use a diffusion model."
+            able = " or ".join(name for name, kind in OBJECTIVES.items() if control in kind.controls)
+            cure = (
+                f"Leave that out, or use a {able} model."
+                if able
+                else suggest(control, self.objective.controls + UNIVERSAL)
             )
+            raise UserError(f"{self.name} ({self.objective.title}) has no {control}. {cure}")
 
     def text_job(self, text: str, max_tokens: int, sampling: Sampling) -> Job:
         """Continue a document."""
@@ -83,13 +93,18 @@ class Engine:
             prompt = conversation.reply_prompt(self.tokenizer, system + turns[first:])
             if len(prompt) > room:
                 break
-            job, dropped = replace(self.text_job("", max_tokens, sampling), prompt=prompt), first
+            job, dropped = self.reply_job(prompt, max_tokens, sampling), first
         if job is None:
             raise UserError(
                 f"That message takes {len(prompt)} tokens. The most is {max(0, room)}, which leaves room for a reply "
                 f"in {self.name}'s context of {self.context}. Shorten it{' or the reply' if exact else ''}."
             )
-        return replace(job, tool=Tool(self.tokenizer.special["python_end"], self._calculate)), dropped
+        return job, dropped
+
+    def reply_job(self, prompt: list[int], max_tokens: int, sampling: Sampling, calculator: bool = True) -> Job:
+        """For a prompt of any length. Without the calculator, a call gets no output."""
+        tool = Tool(self.tokenizer.special["python_end"], self._calculate if calculator else lambda tokens: [])
+        return replace(self.text_job("", max_tokens, sampling), prompt=prompt, tool=tool)
 
     def prompt_job(self, text: str, max_tokens: int, sampling: Sampling) -> Job:
         """A chat model answers the text, and a base model continues it."""

@@ -7,14 +7,13 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from nanochat.evals.samples import PROMPTS
-from nanochat.objectives.decoding import MASK, ORDERS
+from nanochat.evals.samples import CHAT_PROMPTS, PROMPTS
+from nanochat.objectives.decoding import MASK
+from nanochat.objectives.sampling import MODES, ORDERS
 from nanochat.serve.engine import Engine, new_tokens
 from nanochat.serve.options import REFINE
 from nanochat.serve.pool import Frame
 from nanochat.serve.requests import MAX_TOKENS, Generation, Length, Service, Text, Turn, checked_messages, event_stream
-
-CHAT_PROMPTS = ["Why is the sky blue?", "Give me three tips for a good night's sleep.", "What is 17 times 23?"]
 
 
 class PageRequest(Generation):
@@ -32,7 +31,7 @@ def routes(service: Service) -> APIRouter:
     @router.get("/models")
     async def models() -> dict[str, Any]:
         described = [_describe(engine) for engine in service.pool.engines.values()]
-        return {"models": described, "defaults": service.defaults, "orders": ORDERS, "refine": REFINE}
+        return {"models": described, "defaults": service.defaults, "modes": MODES, "orders": ORDERS, "refine": REFINE}
 
     @router.post("/generate")
     async def generate(body: PageRequest, request: Request) -> Response:
@@ -62,9 +61,10 @@ def routes(service: Service) -> APIRouter:
                     if shown[i : i + 1] != [now[i]] or i in confidence
                 ]
                 shown = now
-                written = sum(token != MASK for token in new_tokens(job, update.tokens))
+                written = sum(token != MASK for token in new_tokens(job, update.tokens)) - update.drafted
                 counts = {"size": len(now), "written": written, "passes": update.passes, "seconds": seconds}
-                yield {"changes": changes, **counts, "finish": update.finish}
+                draft = {"drafted": update.drafted, "struck": engine.text(update.struck)}
+                yield {"changes": changes, **counts, **draft, "finish": update.finish}
 
         return event_stream(events(service.frames(request, engine, job)))
 
@@ -75,10 +75,10 @@ def _describe(engine: Engine) -> dict[str, Any]:
     sampling = engine.sampling()
     return {
         "name": engine.name,
-        "recipe": engine.objective.recipe,
+        "recipe": engine.objective.title,
         "chat": engine.is_chat,
         "context": engine.context,
         "controls": engine.objective.controls,
-        "defaults": {"order": sampling.order, "block": sampling.block, "steps": sampling.steps},
+        "defaults": {"mode": sampling.mode, "order": sampling.order, "block": sampling.block, "steps": sampling.steps},
         "examples": engine.examples or (CHAT_PROMPTS if engine.is_chat else PROMPTS[:4]),
     }

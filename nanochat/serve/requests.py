@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 
 from nanochat.data.conversation import Message
 from nanochat.errors import UserError, suggest
-from nanochat.objectives.decoding import Job, Sampling
+from nanochat.objectives.decoding import Job
+from nanochat.objectives.sampling import Sampling
 from nanochat.serve.engine import Engine, SettledText
 from nanochat.serve.pool import Frame, Pool
 
@@ -38,6 +39,7 @@ class Generation(BaseModel):
     top_k: Annotated[int, Field(ge=0, le=200)] | None = None
     top_p: float | None = None
     seed: int | None = None
+    mode: str | None = None
     order: str | None = None
     block: int | None = None
     steps: int | None = None

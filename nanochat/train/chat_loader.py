@@ -1,7 +1,7 @@
 """Batches of conversations, packed by best fit. Nothing is cut to fill a row: the rest is padding."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from nanochat.data.conversation import Conversations, render
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.errors import UserError
+from nanochat.model.attention import Sight
 from nanochat.model.gpt import IGNORE
 from nanochat.objectives.base import Batch, Example, Objective
 from nanochat.runtime import Runtime
@@ -18,7 +19,11 @@ MAX_TOKENS = 2048  # of a conversation, whatever the context
 
 
 class ChatLoader:
-    """Rank r reads conversations r, r + W, ..."""
+    """Conversations are numbered on and on, epoch after epoch. Rank r reads numbers r, r + W, ...
+
+    nanochat tops the pool up across an epoch's end, which skews a set that is not much larger than the pool.
+    With `whole_epochs`, an epoch is used up before the next begins.
+    """
 
     def __init__(
         self,
@@ -28,11 +33,15 @@ class ChatLoader:
         shape: tuple[int, int],
         seed: int,
         runtime: Runtime,
+        whole_epochs: bool = False,
         validation: bool = False,
     ):
         self.conversations, self.objective, self.tokenizer = conversations, objective, tokenizer
         self.shape, self.seed, self.runtime, self.validation = shape, seed, runtime, validation
-        self.used = 0
+        self.pool: list[tuple[int, Example]] = []
+        self.todo: list[int] = []  # numbers that other ranks left unread, before a resume
+        self.next, self.used = runtime.rank, 0
+        self.end = len(conversations) if whole_epochs else float("inf")
         if not any(map(self._examples, range(len(conversations)))):
             raise UserError(
                 f"No {'validation' if validation else 'training'} conversation has a reply that starts within its "
@@ -43,52 +52,80 @@ class ChatLoader:
     def epochs(self) -> float:
         return (self.runtime.rank + self.runtime.world_size * self.used) / len(self.conversations)
 
-    def epoch(self, number: int = 0) -> Iterator[Batch]:
-        """Each of this rank's conversations once. There is at least one batch, if only of padding."""
-        size = len(self.conversations)
-        return self._pack(range(number * size + self.runtime.rank, (number + 1) * size, self.runtime.world_size))
+    def state(self) -> dict[str, Any]:
+        """For training, where a conversation gives at most one example."""
+        unused = [number for number, _ in self.pool] + self.todo
+        return {"unused": unused, "pooled": len(self.pool), "next": self.next, "used": self.used, "end": self.end}
 
-    def endless(self) -> Iterator[Batch]:
-        """nanochat's way: the pool is topped up across the epoch's end. That skews a set that is not much larger."""
-        return self._pack(itertools.count(self.runtime.rank, self.runtime.world_size))
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        """From the states of all ranks. If they were more or fewer, what they left unused is dealt out anew."""
+        rank, world_size = self.runtime.rank, self.runtime.world_size
+        state = states[rank % len(states)]
+        if len(states) != world_size:
+            furthest = max(each["next"] for each in states)
+            unused = sorted(
+                n for each in states for n in [*each["unused"], *range(each["next"], furthest, len(states))]
+            )
+            state = {"unused": unused[rank::world_size], "pooled": 0, "next": furthest + (rank - furthest) % world_size}
+            state |= {"used": sum(s["used"] for s in states) // world_size, "end": max(s["end"] for s in states)}
+        self.pool = [(n, example) for n in state["unused"][: state["pooled"]] for example in self._examples(n)]
+        self.todo = state["unused"][state["pooled"] :]
+        self.next, self.used, self.end = state["next"], state["used"], state["end"]
 
-    def _examples(self, index: int) -> list[Example]:
-        messages, length = self.conversations[index % len(self.conversations)], self.shape[1]
+    def epoch(self) -> Iterator[list[Batch]]:
+        """The rest of this epoch. There is at least one batch, if only of padding."""
+        yield self._pack()
+        while self.pool:
+            yield self._pack()
+
+    def __next__(self) -> list[Batch]:
+        """One batch, unless the objective needs several to validate it."""
+        if not self.pool and not self.todo and self.next >= self.end:
+            self.end += len(self.conversations)
+        return self._pack()
+
+    def epochs_after_one_more(self) -> float:
+        before = dict(vars(self), pool=list(self.pool), todo=list(self.todo))
+        next(self)
+        epochs = self.epochs
+        vars(self).update(before)
+        return epochs
+
+    def _examples(self, number: int) -> list[Example]:
+        messages, length = self.conversations[number % len(self.conversations)], self.shape[1]
         # Cut to the row, or it would never leave the pool.
         tokens, learned = render(self.tokenizer, messages, min(MAX_TOKENS, length + 1))
-        rng = np.random.default_rng([self.seed, index])
+        rng = np.random.default_rng([self.seed, number])
         return self.objective.chat_examples(np.array(tokens), np.array(learned, bool), length, rng, self.validation)
 
-    def _pack(self, indices: Iterable[int]) -> Iterator[Batch]:
-        pool: list[Example] = []
-        unread = iter(indices)
-
-        def top_up() -> None:
-            # At most one time round, in case this rank's share has nothing usable.
-            for index in itertools.islice(unread, max(POOL_SIZE, len(self.conversations)) * (len(pool) < POOL_SIZE)):
-                examples = self._examples(index)
-                pool.extend(examples)
-                self.used += not examples
-                if len(pool) >= POOL_SIZE:
-                    return
-
-        def fill(space: int) -> Iterator[Example]:
-            """The longest example that fits, the earliest on ties, until none does."""
-            while space:
-                top_up()
-                fitting = [(len(each.inputs), -i) for i, each in enumerate(pool) if len(each.inputs) <= space]
-                if not fitting:
-                    return
-                size, earliest = max(fitting)
-                space -= size
-                self.used += 1
-                yield pool.pop(-earliest)
-
-        while True:
-            yield self._batch([list(fill(self.shape[1] + self.objective.causal)) for _ in range(self.shape[0])])
-            top_up()
-            if not pool and isinstance(indices, range):
+    def _top_up(self) -> None:
+        for _ in range(max(POOL_SIZE, len(self.conversations))):  # one time round, in case nothing is usable
+            if len(self.pool) >= POOL_SIZE or (not self.todo and self.next >= self.end):
                 return
+            if not self.todo:
+                self.todo, self.next = [self.next], self.next + self.runtime.world_size
+            examples = self._examples(number := self.todo.pop(0))
+            self.pool += [(number, example) for example in examples]
+            self.used += not examples
+
+    def _fill(self, space: int) -> Iterator[Example]:
+        """The longest example that fits, the earliest on ties, until none does."""
+        while space:
+            self._top_up()
+            fitting = [(len(each.inputs), -i) for i, (_, each) in enumerate(self.pool) if len(each.inputs) <= space]
+            if not fitting:
+                return
+            size, earliest = max(fitting)
+            space -= size
+            self.used += 1
+            yield self.pool.pop(-earliest)[1]
+
+    def _pack(self) -> list[Batch]:
+        packed = self._batch([list(self._fill(self.shape[1] + self.objective.causal)) for _ in range(self.shape[0])])
+        self._top_up()
+        ends = [self.tokenizer.special[name] for name in ("assistant_end", "python_end")]
+        rng = np.random.default_rng([self.seed, self.runtime.rank, self.used, 1])
+        return self.objective.chat_batches(packed, ends, rng, self.validation)
 
     def _batch(self, rows: list[list[Example]]) -> Batch:
         causal, length = self.objective.causal, self.shape[1]
@@ -102,6 +139,10 @@ class ChatLoader:
                 place = row, slice(start, start + len(example.inputs))
                 inputs[place], targets[place], weights[place], texts[place] = *example, start
                 start += len(example.inputs)
-        batch = Batch(*(torch.from_numpy(array[:, :length]) for array in (inputs, targets, weights, texts)))
-        # As in nanochat, a causal model may look back at the row's other conversations. Looking ahead would leak.
-        return batch._replace(texts=None) if causal else batch
+        tokens, wanted, factors, starts = (torch.from_numpy(a[:, :length]) for a in (inputs, targets, weights, texts))
+        batch = Batch(tokens, wanted, factors, int((wanted != IGNORE).sum()), causal)
+        if causal:  # as in nanochat, it may look back at the row's other conversations. Looking ahead would leak.
+            return batch
+        positions = torch.arange(length).expand_as(tokens)
+        previous = tokens.roll(1, 1).masked_fill((positions == starts) | (positions == 0), -1)
+        return batch._replace(sight=Sight(positions.contiguous(), starts + 2, torch.zeros_like(tokens), previous))

@@ -5,23 +5,25 @@ import pickle
 import re
 import sys
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from filelock import FileLock, Timeout
+from torch.utils._pytree import tree_map_only
 
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
 from nanochat.errors import UserError, suggest
-from nanochat.files import atomic, base_dir, write_json
+from nanochat.files import atomic, base_dir, file_digest, write_json
 from nanochat.model.config import SMEAR_CHANNELS, GPTConfig
 from nanochat.model.gpt import GPT
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from nanochat.objectives.base import Objective
+from nanochat.objectives.recipe import Recipe
 from nanochat.runtime import Runtime
 from nanochat.train.optimizer import Optimizer
 
@@ -29,7 +31,7 @@ FORMAT_VERSION = 1  # nanochat's own files have none
 SOURCES = {  # each one's folder, and how to get a model there
     "base": ("base_checkpoints", "Train one with `python -m scripts.base_train`"),
     "sft": ("chatsft_checkpoints", "Fine-tune one with `python -m scripts.chat_sft`, use a base model with `-i base`"),
-    "rl": ("chatrl_checkpoints", "Use a fine-tuned model with `-i sft`"),
+    "rl": ("chatrl_checkpoints", "Train one with `python -m scripts.chat_rl`, use a fine-tuned model with `-i sft`"),
 }
 
 
@@ -43,6 +45,20 @@ def tag_dir(tag: str, source: str = "base") -> Path:
     if tag in ("", ".", "..") or Path(tag).name != tag:
         raise UserError(f"The tag {tag!r} is not a plain name. A tag names a folder in {root_dir(source)}.")
     return root_dir(source) / tag
+
+
+def _is_intact(path: Path) -> bool:
+    """torch's files are zips, with a checksum for each tensor that torch itself does not read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, EOFError):
+        return False
+
+
+def _save(value: Any, path: Path) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        torch.save(value, file)
 
 
 def _load(path: Path) -> Any:
@@ -62,6 +78,15 @@ class Checkpoint:
         return self.folder.name
 
     @property
+    def source(self) -> str:
+        return next(source for source, (name, _) in SOURCES.items() if name == self.folder.parent.name)
+
+    @property
+    def name(self) -> str:
+        """As `catalog.find` takes it."""
+        return self.tag if self.source == "base" else f"{self.source}/{self.tag}"
+
+    @property
     def model_path(self) -> Path:
         return self.folder / f"model_{self.step:06d}.pt"
 
@@ -79,6 +104,13 @@ class Checkpoint:
     def meta(self) -> dict[str, Any]:
         return json.loads(self.meta_path.read_text(encoding="utf-8"))
 
+    @cached_property
+    def digest(self) -> str:
+        return file_digest(self.model_path)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load()
+
     @property
     def objective(self) -> str:
         return self.meta.get("objective", DEFAULT_OBJECTIVE)
@@ -90,27 +122,53 @@ class Checkpoint:
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.meta_path} has a bad model_config ({error}). Restore the file.") from error
 
+    def flops(self) -> tuple[int, int]:
+        """Those of this run, and those of them that went into next-token prediction."""
+        state = self.meta.get("loop_state", {})
+        upstream = self.step * self.meta.get("total_batch_size", 0) * self.config.flops_per_token()
+        return state.get("flops", upstream), state.get("next_token_flops", upstream)
+
     def is_whole(self) -> bool:
         try:
             return bool(self.meta) and zipfile.is_zipfile(self.model_path)  # a zip's index is at its very end
         except (FileNotFoundError, ValueError):
             return False
 
-    def save(self, model: GPT, optimizer: Optimizer, meta: dict[str, Any], runtime: Runtime) -> None:
-        """The model's file marks a step as present, so it goes first and comes last."""
-        if runtime.rank == 0:
-            for path in (self.model_path, *self.optimizer_paths()):
-                path.unlink(missing_ok=True)
-        runtime.barrier()
-        with atomic(self.optimizer_path(runtime.rank)) as path, path.open("wb") as file:
-            torch.save(optimizer.state_dict(), file)
-        runtime.barrier()
-        if runtime.rank == 0:
-            header = {"format_version": FORMAT_VERSION, "step": self.step, "model_config": model.config.to_json()}
-            write_json(self.meta_path, header | meta)
-            with atomic(self.model_path) as path, path.open("wb") as file:
-                torch.save(model.state_dict(), file)
-        runtime.barrier()
+    def damage(self, to_resume: bool) -> str | None:
+        """Reads every byte, unlike `is_whole`."""
+        ranks = range(self.meta.get("world_size", max(1, len(self.optimizer_paths()))) * to_resume)
+        paths = [self.model_path, *map(self.optimizer_path, ranks)]
+        return next((f"{path.name} is damaged or missing" for path in paths if not _is_intact(path)), None)
+
+    def delete(self) -> None:
+        for path in (self.model_path, self.meta_path, *self.folder.glob(f"optim_{self.step:06d}_rank*.pt")):
+            path.unlink(missing_ok=True)
+
+    def save(self, objective: Objective, share: dict[str, Any], meta: dict[str, Any], runtime: Runtime) -> None:
+        """`share` is this rank's training state. The model's file marks a step as present, so it comes last."""
+
+        def together(write: Callable[[], object], is_mine: bool) -> None:
+            failure = None
+            try:
+                if is_mine:
+                    write()
+            except (OSError, RuntimeError) as error:  # torch reports a failed write as either
+                failure = str(error.__context__ or error)
+            if failure := next(filter(None, runtime.gather(failure)), None):
+                with suppress(OSError):
+                    self.delete()
+                raise UserError(
+                    f"Could not save step {self.step} in {self.folder} ({failure}). Earlier checkpoints are whole. "
+                    "Make room on that disk, then run this again with --resume."
+                )
+
+        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": self.step, "world_size": runtime.world_size}
+        header |= {"model_config": objective.model.config.to_json(), "recipe": vars(objective.recipe)}
+        share = tree_map_only(np.ndarray, torch.from_numpy, share)
+        together(self.delete, runtime.rank == 0)
+        together(lambda: _save(share, self.optimizer_path(runtime.rank)), True)
+        together(lambda: write_json(self.meta_path, header | meta), runtime.rank == 0)
+        together(lambda: _save(objective.model.state_dict(), self.model_path), runtime.rank == 0)
 
     def amend(self, **values: Any) -> None:
         write_json(self.meta_path, self.meta | values)
@@ -125,8 +183,13 @@ class Checkpoint:
                 "meaningless. Restore that tokenizer, or train the model again."
             )
 
-    def load(self, tokenizer: Tokenizer, runtime: Runtime) -> Objective:
-        self.check(tokenizer)
+    def weights(self) -> dict[str, torch.Tensor]:
+        if damage := self.damage(to_resume=False):
+            raise UserError(f"In {self.folder}, {damage}. Restore it, or pick another step.")
+        return _load(self.model_path)
+
+    def load(self, runtime: Runtime) -> Objective:
+        self.check(self.tokenizer())
         model = GPT(self.config, runtime.device, runtime.dtype)
         # Older checkpoints lack these. The values switch each feature off.
         weights = {
@@ -136,19 +199,19 @@ class Checkpoint:
             "smear_lambda": torch.zeros(1),
             "backout_lambda": torch.zeros(1),
         }
-        weights |= {name.removeprefix("_orig_mod."): tensor for name, tensor in _load(self.model_path).items()}
+        weights |= {name.removeprefix("_orig_mod."): tensor for name, tensor in self.weights().items()}
         try:
             model.load_state_dict(weights)
         except RuntimeError as error:
             raise UserError(f"{self.model_path} does not fit {self.meta_path.name}. Restore both. {error}") from error
-        return OBJECTIVES[self.objective](model)
+        return OBJECTIVES[self.objective](model, Recipe(**self.meta.get("recipe", {})))
 
-    def load_optimizer(self, optimizer: Optimizer) -> float:
-        """Returns the last Muon decay, which fine-tuning keeps."""
+    def load_optimizer(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """Returns all ranks' shares, which in our own files also have the rest of the training state."""
         try:
             shares = [_load(path) for path in self.optimizer_paths()]
             optimizer.load_state_dicts(shares)
-            return shares[0]["param_groups"][-1]["weight_decay"]
+            return shares
         except (ValueError, IndexError, KeyError, FileNotFoundError) as error:
             raise UserError(
                 f"The optimizer files of step {self.step} in {self.folder} are missing or incomplete. "
@@ -161,65 +224,13 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def newest(folder: Path) -> Checkpoint | None:
+def newest(folder: Path, to_resume: bool = False) -> Checkpoint | None:
     for step in reversed(saved_steps(folder)):
         checkpoint = Checkpoint(folder, step)
-        if checkpoint.is_whole():
-            return checkpoint
-        print(f"Passing over step {step} in {folder}: its files are damaged or missing.", file=sys.stderr)
-    return None
-
-
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / "run.lock").acquire(blocking=False)
-    except Timeout as error:
-        raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another --model-tag.") from error
-    with held:
-        yield
-
-
-def refuse_to_overwrite(folder: Path, other_ways: str, after: int = 0) -> None:
-    if later := [step for step in saved_steps(folder) if step > after and Checkpoint(folder, step).is_whole()]:
-        raise UserError(f"{folder} already holds a run, up to step {later[-1]}. {other_ways}, or pass --overwrite.")
-
-
-def delete_after(folder: Path, step: int) -> None:
-    for later in (Checkpoint(folder, each) for each in saved_steps(folder) if each > step):
-        for path in (later.model_path, later.meta_path, *later.optimizer_paths()):
-            path.unlink(missing_ok=True)
-
-
-def find(
-    tag: str | None = None, step: int | None = None, objective: str | None = None, source: str = "base"
-) -> Checkpoint:
-    """By default the deepest model's last step. It never chooses between objectives by itself."""
-    root = root_dir(source)
-    folders = [folder for folder in sorted(root.glob("*")) if saved_steps(folder)]
-    if tag is not None and folders and tag_dir(tag, source) not in folders:
-        raise UserError(f"{root} has no checkpoint tagged {tag}. {suggest(tag, (f.name for f in folders))}")
-    found = [checkpoint for folder in folders if tag in (None, folder.name) and (checkpoint := newest(folder))]
-    if not found:
-        raise UserError(
-            f"{root} has no whole checkpoint{f' tagged {tag}' if tag else ''}. "
-            f"{SOURCES[source][1]}, or set NANOCHAT_BASE_DIR to the folder that has yours."
+        damage = (
+            (to_resume and checkpoint.damage(True)) if checkpoint.is_whole() else "its files are damaged or missing"
         )
-    listing = ", ".join(f"{checkpoint.tag} ({checkpoint.objective})" for checkpoint in found)
-    found = [checkpoint for checkpoint in found if objective in (None, checkpoint.objective)]
-    if not found:
-        raise UserError(f"--objective={objective} fits none of: {listing}. Change it, or name another tag.")
-    if len({checkpoint.objective for checkpoint in found}) > 1:
-        raise UserError(f"There are models of several objectives: {listing}. Choose with --model-tag or --objective.")
-
-    def preference(checkpoint: Checkpoint) -> tuple[int, float]:
-        depth = re.match(r"d(\d+)", checkpoint.tag.removeprefix(f"{checkpoint.objective}-"))
-        return int(depth[1]) if depth else -1, checkpoint.folder.stat().st_mtime
-
-    best = max(found, key=preference)
-    if step is None or step == -1:
-        return best
-    if not Checkpoint(best.folder, step).is_whole():
-        raise UserError(f"{best.tag} has no whole checkpoint at step {step}. Its steps: {saved_steps(best.folder)}.")
-    return Checkpoint(best.folder, step)
+        if not damage:
+            return checkpoint
+        print(f"Passing over step {step} in {folder}: {damage}.", file=sys.stderr)
+    return None

@@ -1,17 +1,24 @@
 """From --depth to everything else: width, tokens, batch size, learning rates, decay and their schedules."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nanochat.errors import UserError
 from nanochat.model.config import GPTConfig, round_up
 from nanochat.objectives import OBJECTIVES
+from nanochat.objectives.recipe import Recipe
 from nanochat.train.optimizer import LearningRates, Schedule
 from nanochat.train.settings import Settings
 
 REFERENCE_DEPTH = 12  # where nanochat's hyperparameters were tuned
 REFERENCE_BATCH = 2**19
 BATCH_EXPONENT = 0.383  # the best batch size grows as this power of the token budget
+ACTIVATIONS = {True: 20, False: 40}  # widths that a layer keeps of each token for the backward pass, if compiled or not
+
+
+def row_flops(settings: Settings, config: GPTConfig, recipe: Recipe) -> tuple[int, int]:
+    """Of a plain AR row, and of one of the objective's own."""
+    return config.sequence_len * config.flops_per_token(), sum(OBJECTIVES[settings.objective].costs(config, recipe))
 
 
 def model_config(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
@@ -41,7 +48,8 @@ def count_micro_batches(batch_size: int, rows: int, length: int, world_size: int
 class Plan:
     settings: Settings
     config: GPTConfig
-    flops_per_token: int
+    recipe: Recipe
+    ar_row_share: float  # of the rows are the recipe's plain AR ones
     batch_size: int  # tokens a step
     steps: int
     learning_rates: LearningRates
@@ -52,8 +60,39 @@ class Plan:
         return self.steps * self.batch_size
 
     @property
+    def rows(self) -> int:
+        """Of a step."""
+        return self.batch_size // self.config.sequence_len
+
+    def ar_rows(self, step: int) -> int:
+        """How many of the step's rows are trained as plain AR."""
+        if OBJECTIVES[self.settings.objective].ar_first:
+            return self.rows * (step < int(self.ar_row_share * self.steps))
+        return round(self.ar_row_share * self.rows)
+
+    @property
     def flops(self) -> int:
-        return self.tokens * self.flops_per_token
+        ar, own = row_flops(self.settings, self.config, self.recipe)
+        ar_rows = sum(map(self.ar_rows, range(self.steps)))
+        return ar_rows * ar + (self.steps * self.rows - ar_rows) * own
+
+    def fitted(self, world_size: int, memory: float, entry_bytes: int) -> "Plan":
+        """With the largest device batch that divides the batch and should fit `memory` bytes, if none was given."""
+        if self.settings.device_batch_size > 0:
+            return self
+        plans = [replace(self, settings=replace(self.settings, device_batch_size=2**i)) for i in range(5, -1, -1)]
+        fitting = (p for p in plans if p.divides(world_size) and p.peak_bytes(world_size, entry_bytes) < 0.9 * memory)
+        return next(fitting, plans[-1])
+
+    def peak_bytes(self, world_size: int, entry_bytes: int) -> float:
+        """An estimate, for a compute dtype of `entry_bytes`."""
+        config, (ar, own) = self.config, row_flops(self.settings, self.config, self.recipe)
+        tables = config.input_rows * (config.n_embd + len(config.value_embedding_layers) * config.kv_dim)
+        # Weights, gradients and the optimizer's stacked copy of them; and a rank's share of the moments.
+        weights = 4 * config.scaling_params * (3 + 1 / world_size) + entry_bytes * tables * (2 + 2 / world_size)
+        tokens = self.settings.device_batch_size * config.sequence_len * own / ar  # with any noisy stream
+        kept = ACTIVATIONS[not self.settings.no_compile] * config.n_embd * config.n_layer * entry_bytes
+        return weights + tokens * kept + 14 * min(2**28, tokens / 4 * config.output_rows)
 
     def divides(self, world_size: int) -> bool:
         return self.batch_size % (self.settings.device_batch_size * self.config.sequence_len * world_size) == 0
@@ -79,7 +118,7 @@ def make_plan(settings: Settings, vocab_size: int) -> Plan:
     if settings.max_seq_len < 2:
         raise UserError("--max-seq-len=1 leaves room for nothing but BOS. Raise it.")
     config = model_config(settings, settings.depth, vocab_size)
-    flops_per_token = config.flops_per_token(OBJECTIVES[settings.objective].causal)
+    recipe = settings.full_recipe()
     ratio = settings.target_param_data_ratio
     target_tokens = int(ratio * config.scaling_params)
     reference_tokens = ratio * model_config(settings, REFERENCE_DEPTH, vocab_size).scaling_params
@@ -90,6 +129,13 @@ def make_plan(settings: Settings, vocab_size: int) -> Plan:
     batch_size = settings.total_batch_size
     if batch_size == -1:
         batch_size = 2 ** round(math.log2(REFERENCE_BATCH * growth**BATCH_EXPONENT))
+    ar, own = row_flops(settings, config, recipe)
+    share = recipe.ar_share * own / (recipe.ar_share * own + (1 - recipe.ar_share) * ar)  # from FLOPs to rows
+    if share and not OBJECTIVES[settings.objective].ar_first:  # every step has whole rows of both kinds
+        if (rows := batch_size // config.sequence_len) < 2:
+            raise UserError(f"--ar-share needs 2 rows a step. Raise --total-batch-size to {2 * config.sequence_len}.")
+        share = min(max(1, round(share * rows)), rows - 1) / rows
+    flops_per_token = (share * ar + (1 - share) * own) / config.sequence_len
     if settings.num_iterations > 0:
         steps = settings.num_iterations
     elif settings.target_flops > 0:
@@ -106,4 +152,4 @@ def make_plan(settings: Settings, vocab_size: int) -> Plan:
     rates = (settings.embedding_lr, settings.unembedding_lr, settings.matrix_lr, settings.scalar_lr)
     learning_rates = LearningRates(*(scale * rate for rate in rates))
     weight_decay = settings.weight_decay * scale / growth
-    return Plan(settings, config, flops_per_token, batch_size, steps, learning_rates, weight_decay)
+    return Plan(settings, config, recipe, share, batch_size, steps, learning_rates, weight_decay)

@@ -1,8 +1,9 @@
-"""Pretraining: a new or resumed model, on the shards, by the plan."""
+"""Pretraining: a new, converted or resumed model, on the shards, by the plan."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
+
+import torch
 
 from nanochat.data import shards
 from nanochat.data.loader import Loader, Position
@@ -10,37 +11,68 @@ from nanochat.data.tokenizer import Tokenizer
 from nanochat.errors import UserError
 from nanochat.model import speedups
 from nanochat.model.gpt import GPT
-from nanochat.objectives import OBJECTIVES
-from nanochat.objectives.base import Batch, Noise
+from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
+from nanochat.objectives.ar import Autoregressive
+from nanochat.objectives.base import Noise
 from nanochat.runtime import Runtime
-from nanochat.train import checkpoint
+from nanochat.train import catalog, checkpoint, folder
 from nanochat.train.checkpoint import Checkpoint
-from nanochat.train.loop import LoopState, Run
+from nanochat.train.loop import Run, Work
 from nanochat.train.monitor import Monitor
 from nanochat.train.optimizer import Schedule
 from nanochat.train.plan import Plan, make_plan
 from nanochat.train.settings import Settings
 
 
-def starting_point(plan: Plan) -> Checkpoint | None:
-    """The checkpoint to resume from, if any. Refuses whatever would lose or contradict a saved run."""
+def starting_point(plan: Plan, runtime: Runtime) -> Checkpoint | None:
+    """Unlike --resume, --resume-from-step lets the learning rates and the horizon change."""
     settings = plan.settings
     if settings.resume_from_step == -1:
-        if not settings.overwrite:
-            other_ways = "Continue it with --resume-from-step, choose another --model-tag"
-            checkpoint.refuse_to_overwrite(checkpoint.tag_dir(settings.tag), other_ways)
-        return None
-    saved = checkpoint.find(settings.tag, settings.resume_from_step)
-    was = {"objective": saved.objective, **asdict(saved.config), "total_batch_size": saved.meta["total_batch_size"]}
-    now = {"objective": settings.objective, **asdict(plan.config), "total_batch_size": plan.batch_size}
-    if changed := [f"{key} was {was[key]} and is now {now[key]}" for key in was if was[key] != now[key]]:
-        raise UserError(f"Cannot resume {saved.tag}: {'; '.join(changed)}. Pass the flags in {saved.meta_path}.")
-    if saved.step > plan.steps:
-        raise UserError(f"Step {saved.step} is past this run's {plan.steps} steps. Raise --num-iterations.")
-    # Checkpoints past this run's end would not be replaced, and would be loaded as if they were its result.
-    if not settings.overwrite:
-        checkpoint.refuse_to_overwrite(saved.folder, "Raise --num-iterations to that", after=plan.steps)
+        saved = folder.starting_point(checkpoint.tag_dir(settings.tag), settings, runtime)
+    elif settings.resume:
+        raise UserError("--resume takes the newest checkpoint, and --resume-from-step a given one. Pass one of them.")
+    else:
+        saved = catalog.find(settings.tag, settings.resume_from_step)
+        if damage := runtime.gather(runtime.rank == 0 and saved.damage(to_resume=True))[0]:
+            raise UserError(
+                f"In {saved.folder}, {damage}. Restore the optimizer files of all ranks, or pick another step."
+            )
+        if saved.step > plan.steps:
+            raise UserError(f"Step {saved.step} is past this run's {plan.steps} steps. Raise --num-iterations.")
+        if not settings.overwrite:  # later checkpoints would be replaced, or loaded as if they were this run's result
+            folder.refuse_to_overwrite(saved.folder, "Go on from that step", after=saved.step)
+    if saved:
+        was = {"objective": saved.objective, **asdict(saved.config), **saved.meta.get("recipe", {})}
+        was["total_batch_size"] = saved.meta["total_batch_size"]
+        now = {"objective": settings.objective, **asdict(plan.config), **asdict(plan.recipe)}
+        now["total_batch_size"] = plan.batch_size
+        folder.refuse_changes(
+            saved, [f"{key} was {was[key]} and is now {now[key]}" for key in was if was[key] != now[key]]
+        )
     return saved
+
+
+def shape_flags(parent: Checkpoint) -> dict[str, Any]:
+    """The settings that give this model's network."""
+    config = parent.config
+    aspect_ratio = parent.meta.get("user_config", {}).get("aspect_ratio", config.n_embd // config.n_layer)
+    shape = {"depth": config.n_layer, "aspect_ratio": aspect_ratio, "head_dim": config.head_dim}
+    return shape | {"max_seq_len": config.sequence_len, "window_pattern": config.window_pattern}
+
+
+@torch.no_grad()
+def take_weights(model: GPT, parent: Checkpoint, tokenizer: Tokenizer) -> None:
+    """All but the embeddings' rows past the vocabulary: the mask's stay as they were drawn."""
+    if parent.objective != DEFAULT_OBJECTIVE:
+        raise UserError(f"--init-from needs an AR model, and {parent.tag} is a {parent.objective} one. Name another.")
+    for key in ("n_layer", "n_embd", "n_head", "n_kv_head"):
+        if (theirs := getattr(parent.config, key)) != (ours := getattr(model.config, key)):
+            raise UserError(f"{parent.tag} has {key} {theirs}, and these flags give {ours}. Leave the shape to it.")
+    parent.check(tokenizer)
+    source = parent.load(Runtime()).model.state_dict()
+    for name, weight in model.state_dict().items():
+        rows = tokenizer.vocab_size if "wte" in name or "value_embeds" in name else None
+        weight[:rows] = source[name][:rows]
 
 
 class Pretraining(Run):
@@ -48,47 +80,78 @@ class Pretraining(Run):
 
     def __init__(self, settings: Settings, runtime: Runtime):
         tokenizer = Tokenizer.load()
-        self.settings, self.save_every = settings, settings.save_every
-        self.plan = plan = make_plan(settings, tokenizer.vocab_size)
+        plan = make_plan(settings, tokenizer.vocab_size)
+        self.plan = plan = plan.fitted(runtime.world_size, min(runtime.gather(runtime.memory)), runtime.dtype.itemsize)
+        self.settings = settings = plan.settings
         self.micro_batches = plan.micro_batches(runtime.world_size)
-        saved = starting_point(plan)
+        saved = starting_point(plan, runtime)
         position = Position(**saved.meta["dataloader_state_dict"]) if saved else None
         shape = (settings.device_batch_size, settings.max_seq_len)
         self.loader = Loader(tokenizer, "train", *shape, runtime.rank, runtime.world_size, position)
         self.train_documents = shards.count_documents("train")
-        self.epochs_before = saved.meta.get("epochs") if saved else 0.0  # nanochat's checkpoints do not say
+        self.shards = shards.fingerprint("train")
+        self.inherited = saved.meta.get("inherited") if saved else None
+        self.epochs_known = not saved or saved.meta.get("epochs") is not None  # nanochat's checkpoints do not say
 
         if saved:
-            objective = saved.load(tokenizer, runtime)
+            folder.refuse_changes(saved, shards.changes(saved.meta.get("shards", {}), self.shards))
+            objective = saved.load(runtime)
         else:
             model = GPT(plan.config, runtime.device, runtime.dtype).initialize(settings.seed)
-            objective = OBJECTIVES[settings.objective](model)
+            objective = OBJECTIVES[settings.objective](model, plan.recipe)
+            if settings.init_from:
+                self._inherit(model, catalog.find(settings.init_from), tokenizer, runtime)
+        self.ar_twin = Autoregressive(objective.model)
         self.monitor = Monitor(plan, objective, tokenizer, runtime)
-        super().__init__(
-            settings, settings.tag, objective, tokenizer, plan.learning_rates, plan.batch_size, plan.steps, runtime
-        )
+        sizes = plan.batch_size, plan.steps, plan.flops
+        super().__init__(settings, settings.tag, objective, tokenizer, plan.learning_rates, *sizes, runtime)
         if saved:
-            saved.load_optimizer(self.optimizer)
-            self.first_step, self.val_bpb = saved.step, saved.meta["val_bpb"]
-            self.state = LoopState(**saved.meta["loop_state"])
+            if states := self.restore(saved):
+                self.loader.restore(states)
+            self.state.flops, self.state.next_token_flops = saved.flops()
+        self.data_state = self.loader.state()
         if settings.fp8 and runtime.device.type != "cuda":
             runtime.print("--fp8 needs CUDA, and is ignored.")
         elif settings.fp8:
-            self.learner = type(objective)(speedups.fp8_twin(objective.model, settings.fp8_recipe, self.compiled))
+            twin = speedups.fp8_twin(objective.model, settings.fp8_recipe, self.compiled)
+            self.learner = type(objective)(twin, plan.recipe)
+
+    def _inherit(self, model: GPT, parent: Checkpoint, tokenizer: Tokenizer, runtime: Runtime) -> None:
+        if parent.folder == checkpoint.tag_dir(self.settings.tag):
+            raise UserError(f"This run would be saved over {parent.tag}, its start. Choose another --model-tag.")
+        take_weights(model, parent, tokenizer)
+        before = parent.meta.get("inherited") or {"flops": 0, "tokens": 0}
+        self.inherited = {"tag": parent.tag, "step": parent.step, "flops": before["flops"] + parent.flops()[0]}
+        self.inherited["tokens"] = before["tokens"] + parent.step * parent.meta["total_batch_size"]
+        # Go on to text that it has not seen, if its place in these shards is known.
+        if "dataloader_state_dict" in parent.meta and not shards.changes(parent.meta.get("shards", {}), self.shards):
+            after = Position(**parent.meta["dataloader_state_dict"])
+            shape = (self.settings.device_batch_size, self.settings.max_seq_len)
+            self.loader = Loader(tokenizer, "train", *shape, runtime.rank, runtime.world_size, after)
+        self.epochs_known = parent.meta.get("epochs") is not None
+        self.loader.documents_served = round((parent.meta.get("epochs") or 0) * self.train_documents) * (
+            not runtime.rank
+        )
 
     def progress(self, step: int) -> float:
         return step / self.plan.steps
 
-    def next_step(self, step: int) -> tuple[Iterator[Batch], Schedule]:
-        size, ranks = self.settings.device_batch_size, self.runtime.world_size
-        total_rows = self.micro_batches * ranks * size
-        first_rows = range(self.runtime.rank * size, total_rows, ranks * size)
-        noises = (Noise(self.settings.seed, step, first_row, total_rows) for first_row in first_rows)
-        return (self.objective.training_batch(next(self.loader), noise) for noise in noises), self.plan.schedule(step)
+    def prepare(self, step: int) -> Work:
+        plan, size, batches = self.plan, self.settings.device_batch_size, []
+        n_ar = plan.ar_rows(step)
+        for first in range(self.runtime.rank * size, plan.rows, self.runtime.world_size * size):
+            # AR rows are spread evenly over the step's. Noise numbers the others from 0.
+            ar_before = torch.arange(first, first + size + 1) * n_ar // plan.rows
+            rows, is_ar = next(self.loader), ar_before.diff() > 0
+            noise = Noise(self.settings.seed, step, first - int(ar_before[0]), plan.rows - n_ar)
+            parts = ((self.ar_twin, rows[is_ar]), (self.objective, rows[~is_ar]))
+            batches += [teacher.training_batch(part, noise) for teacher, part in parts if len(part)]
+        (ar, _), (next_token, rest) = (each.costs(plan.config, plan.recipe) for each in (self.ar_twin, self.objective))
+        costs = n_ar * ar + (plan.rows - n_ar) * next_token, (plan.rows - n_ar) * rest
+        return Work(batches, self.loader.state(), costs, self.loader.position.epoch)
 
-    def prefetch(self) -> int:
-        self.loader.prefetch()
-        return self.loader.position.epoch
+    def schedule(self, step: int, work: Work) -> Schedule:
+        return self.plan.schedule(step)
 
     def validate(self, step: int, last: bool) -> float | None:
         return self.monitor.validate(step)
@@ -97,12 +160,14 @@ class Pretraining(Run):
         return self.monitor.score_and_sample(step)
 
     def meta(self) -> dict[str, Any]:
-        epochs = sum(self.runtime.gather(self.loader.documents_served)) / self.train_documents
+        epochs = sum(self.runtime.gather(self.data_state["documents_served"])) / self.train_documents
         return {
             "objective": self.settings.objective,
             "device_batch_size": self.settings.device_batch_size,
             "max_seq_len": self.settings.max_seq_len,
             "total_batch_size": self.batch_size,
-            "epochs": None if self.epochs_before is None else self.epochs_before + epochs,
-            "dataloader_state_dict": asdict(self.loader.position),
+            "epochs": epochs if self.epochs_known else None,
+            "inherited": self.inherited,
+            "shards": self.shards,
+            "dataloader_state_dict": self.data_state["position"],
         }

@@ -2,11 +2,13 @@
 
 import argparse
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+from nanochat.errors import UserError
 from nanochat.flags import natural, positive, positive_or_all
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, default_tag
+from nanochat.objectives.recipe import LOSS_WEIGHTS, Recipe
 from nanochat.runtime import DEVICE_TYPES
 
 
@@ -41,6 +43,9 @@ class CommonSettings:
     overwrite: bool = flag(
         False, "delete the tag's checkpoints, or those after the step resumed from", action="store_true"
     )
+    resume: bool = flag(False, "continue from the tag's newest checkpoint, if it has one", action="store_true")
+    save_every: int = flag(-1, "steps between checkpoints that are kept for good", type=int)
+    save_minutes: float = flag(30.0, "between checkpoints of which the last two are kept; -1 is never", type=amount)
     run: str = flag("dummy", "the run's name in wandb; dummy is no wandb", alias="--run-name")
     device_type: str = flag("", "by default the first present of cuda, mps and cpu", choices=DEVICE_TYPES)
     no_compile: bool = flag(False, "do not use torch.compile", action="store_true")
@@ -71,6 +76,15 @@ class Settings(CommonSettings):
     """Of pretraining."""
 
     objective: str = recipe_flag(DEFAULT_OBJECTIVE, "what the network learns", choices=tuple(OBJECTIVES))
+    init_from: str | None = recipe_flag(None, "start from the weights and shape of this AR model", metavar="TAG")
+    # How a denoiser is trained. A default of None is the recipe's value.
+    recipe: str = recipe_flag("plain", "best: the winner of our search", choices=("plain", "best"))
+    loss_weight: str | None = recipe_flag(None, "bound is 1/t; uniform averages over the masks", choices=LOSS_WEIGHTS)
+    shift: bool | None = recipe_flag(
+        None, "the output at position i - 1 predicts token i", action=argparse.BooleanOptionalAction
+    )
+    ar_share: float | None = recipe_flag(None, "share of the FLOPs for plain AR training", type=share)
+    block_size: int | None = recipe_flag(None, "for block: tokens that are denoised together", type=positive)
     # The network
     depth: int = recipe_flag(20, "layers; also sets width, tokens, batch size and learning rates", type=positive)
     aspect_ratio: int = recipe_flag(64, "width per layer", type=positive)
@@ -82,7 +96,7 @@ class Settings(CommonSettings):
     target_flops: float = recipe_flag(-1.0, "training FLOPs", type=amount)
     target_param_data_ratio: float = recipe_flag(12, "tokens per parameter", type=amount)
     # The optimizer
-    device_batch_size: int = flag(32, "rows per device and pass; lower it if memory runs out", type=positive)
+    device_batch_size: int = flag(32, "rows per device and pass; -1 is as many as should fit", type=positive_or_all)
     total_batch_size: int = recipe_flag(-1, "tokens per step; -1 is automatic", type=positive_or_all)
     embedding_lr: float = recipe_flag(0.3, "AdamW, for the embeddings", type=rate)
     unembedding_lr: float = recipe_flag(0.008, "AdamW, for the output layer", type=rate)
@@ -100,7 +114,6 @@ class Settings(CommonSettings):
     eval_bundle: str | None = flag(None, "the tasks, as a zip or a folder; by default CORE's are downloaded")
     sample_every: int = flag(2000, "steps between samples", type=int)
     sample_prompts: list[str] | None = flag(None, "prompts for those; by default nanochat's seven", nargs="+")
-    save_every: int = flag(-1, "steps between checkpoints", type=int)
     model_tag: str | None = flag(None, "the checkpoints' folder; by default d<depth> or <objective>-d<depth>")
     resume_from_step: int = flag(-1, "continue from this checkpoint of the tag", type=positive_or_all)
     # Precision
@@ -109,7 +122,23 @@ class Settings(CommonSettings):
 
     @property
     def tag(self) -> str:
-        return self.model_tag or default_tag(self.objective, self.depth)
+        return self.model_tag or default_tag(self.objective, self.recipe, self.depth)
+
+    def full_recipe(self) -> Recipe:
+        kind = OBJECTIVES[self.objective]
+        given = {each.name: value for each in fields(Recipe) if (value := getattr(self, each.name)) is not None}
+        for name in given.keys() - kind.options:
+            takers = " or ".join(key for key, each in OBJECTIVES.items() if name in each.options)
+            raise UserError(f"--{name.replace('_', '-')} is for --objective {takers}. Choose that, or drop the flag.")
+        inherited: dict[str, Any] = (
+            {"ar_share": 0.0} if self.init_from and kind.ar_first else {}
+        )  # that was the warm-up
+        recipe = replace(kind.recipes[self.recipe], **inherited | given)
+        if recipe.ar_share == 1:
+            raise UserError("--ar-share=1 would never train the denoiser. Lower it, or use --objective=ar.")
+        if "block_size" in kind.options and not 2 <= recipe.block_size <= self.max_seq_len // 2:
+            raise UserError(f"--block-size is {recipe.block_size}. It must be from 2 to half of --max-seq-len.")
+        return recipe
 
 
 @dataclass(frozen=True)
@@ -140,5 +169,39 @@ class SftSettings(CommonSettings):
     # Evaluating
     eval_every: int = flag(200, "steps between validations; -1 is only at the end", type=int)
     eval_tokens: int = flag(40 * 2**19, "tokens per validation", type=positive)
-    chatcore_every: int = flag(-1, "only -1: ChatCORE is not measured", type=int, choices=(-1,))
+    chatcore_every: int | None = flag(None, "steps between ChatCOREs; by default 200, or never with --data", type=int)
+    chatcore_max_cat: int = flag(-1, "problems of each choice task for those; -1 is all", type=positive_or_all)
+    chatcore_max_sample: int = flag(24, "and of each task that is written out", type=positive_or_all)
     sample_prompts: list[str] | None = flag(None, "answered at the end, and offered by the chat page", nargs="+")
+
+
+@dataclass(frozen=True)
+class RlSettings(CommonSettings):
+    """Of reinforcement learning."""
+
+    model_tag: str | None = flag(None, "the fine-tuned model; by default the deepest", alias="-g")
+    model_step: int | None = flag(None, "its step; by default the last", type=int)
+    objective: str | None = flag(None, "choose among the models of this objective", choices=tuple(OBJECTIVES))
+    # The questions
+    data: list[str] | None = flag(None, "conversations that end with the right reply, instead of GSM8K", nargs="+")
+    val_data: list[str] | None = flag(None, "the same, for pass@k", nargs="+")
+    num_epochs: int = recipe_flag(1, "passes over the questions", type=positive)
+    examples_per_step: int = recipe_flag(16, "questions a step, over all ranks", type=positive)
+    # The rollouts
+    num_samples: int = recipe_flag(16, "replies to each question", type=positive)
+    max_new_tokens: int = recipe_flag(256, "the most tokens a reply", type=positive)
+    temperature: float = recipe_flag(1.0, "of the replies", type=rate)
+    top_k: int = recipe_flag(50, "draw from this many likeliest tokens; 0 is all", type=natural)
+    no_calculator: bool = recipe_flag(False, "give a calculator call no output", action="store_true")
+    positions: int = recipe_flag(32, "diffusion: the most tokens of a reply to take a gradient at", type=positive)
+    device_batch_size: int = flag(8, "replies per device and pass; lower it if memory runs out", type=positive)
+    # The optimizer
+    embedding_lr: float = recipe_flag(0.2, "AdamW, for the embeddings", type=rate)
+    unembedding_lr: float = recipe_flag(0.004, "AdamW, for the output layer", type=rate)
+    matrix_lr: float = recipe_flag(0.02, "Muon, for the layers", type=rate)
+    weight_decay: float = recipe_flag(0.0, "Muon's", type=rate)
+    init_lr_frac: float = recipe_flag(0.05, "share of those learning rates to start from", type=rate)
+    # Evaluating and saving
+    eval_every: int = flag(60, "steps between measurements of pass@k; -1 is never", type=int)
+    eval_examples: int = flag(400, "questions for those", type=positive)
+    save_every: int = flag(60, "steps between checkpoints that are kept for good", type=int)

@@ -1,12 +1,13 @@
 """One optimizer step. The host queues all of it without waiting for the device."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nanochat.objectives.base import Batch, Objective
+from nanochat.model.gpt import GPT
 from nanochat.runtime import Runtime
 from nanochat.train.optimizer import Optimizer, Schedule
 
@@ -22,38 +23,61 @@ class LossScale:
         self.value = torch.full((), FIRST_LOSS_SCALE if self.enabled else 1.0, device=runtime.device)
         self.calm_steps = torch.zeros((), device=runtime.device)
 
-    def update(self, finite: Tensor) -> None:
+    def update(self, finite: Tensor, counts: Tensor) -> None:
         if self.enabled:
-            self.calm_steps = (self.calm_steps + 1) * finite
-            grow = self.calm_steps % GROWTH_INTERVAL == 0
-            self.value = self.value * torch.where(finite, torch.where(grow, 2.0, 1.0), 0.5)
+            calm_steps = (self.calm_steps + 1) * finite
+            factor = torch.where(finite, torch.where(calm_steps % GROWTH_INTERVAL == 0, 2.0, 1.0), 0.5)
+            self.calm_steps = torch.where(counts, calm_steps, self.calm_steps)
+            self.value = torch.where(counts, self.value * factor, self.value)
+
+
+class Learner(Protocol):
+    model: GPT
+
+    def loss(self, batch: Any, scale: Tensor | None = None) -> tuple[Tensor, int]:
+        """The summed loss, of which `scale` times is backpropagated, and the count of tokens to divide it by."""
+
+
+class Outcome(NamedTuple):
+    """Of a step, the same on every rank but for `last_loss`."""
+
+    loss: float
+    last_loss: float  # of this rank's last micro-batch
+    tokens: float
+    finite: float
+    stopped: float  # if not 0, some rank was asked to stop, and nothing has changed
+    save: float  # if not 0, some rank wants a checkpoint
 
 
 def train_step(
-    objective: Objective,
+    learner: Learner,
     optimizer: Optimizer,
     loss_scale: LossScale,
-    micro_batches: Iterable[Batch],
+    micro_batches: Sequence[Any],
     schedule: Schedule,
+    batch_tokens: int,
+    save: bool = False,
 ) -> Tensor:
     """Minimize the summed loss of all ranks and micro-batches, divided by their summed count of tokens.
 
-    Returns, on the device: that loss, the last micro-batch's, the count, and whether the weights were updated.
+    `batch_tokens`, the same on every rank, only keeps the gradients in range. Returns an Outcome, on the device.
     """
-    runtime = optimizer.runtime
-    totals = torch.zeros(3, device=runtime.device)  # loss, tokens, gradient norm
+    runtime, scale = optimizer.runtime, loss_scale.value / batch_tokens
+    totals = torch.zeros(5, device=runtime.device)  # loss, tokens, gradient norm, stop, save
     for batch in micro_batches:
-        loss, count = objective.loss(batch)
-        weight = 1 / batch.inputs.numel()  # only keeps the gradients in range, and is undone below
-        (loss * weight * loss_scale.value).backward()
-        totals[0] += loss.detach()
+        loss, count = learner.loss(batch, scale)
+        totals[0] += loss
         totals[1] += count
-        last_loss = loss.detach() / max(count, 1)
-    totals[2] += torch.nn.utils.get_total_norm([p.grad for p in objective.model.parameters() if p.grad is not None])
+        last_loss = loss / max(count, 1)
+        if runtime.stop.asked:  # a step can take longer than torchrun waits
+            totals[3] += 1
+            break
+    totals[2] += torch.nn.utils.get_total_norm([p.grad for p in learner.model.parameters() if p.grad is not None])
+    totals[4] += save
     if runtime.world_size > 1:
         dist.all_reduce(totals)
-    finite = totals.isfinite().all()
+    finite, whole = totals.isfinite().all(), totals[3] == 0
     tokens = totals[1].clamp_min(1)
-    optimizer.step(schedule, grad_scale=1 / (tokens * weight * loss_scale.value), go=finite.float())
-    loss_scale.update(finite)
-    return torch.stack([totals[0] / tokens, last_loss, totals[1], finite.float()])
+    optimizer.step(schedule, grad_scale=1 / (tokens * scale), go=(finite & whole).float())
+    loss_scale.update(finite, whole)
+    return torch.stack([totals[0] / tokens, last_loss, totals[1], finite.float(), totals[3], totals[4]])

@@ -6,7 +6,7 @@ import { Reply, replyText } from "./reply.js";
 const $ = (id) => document.getElementById(id);
 const STORE = "nanochat-diffusion";
 const NUMBERS = ["steps", "block", "max_tokens", "length", "temperature", "top_k", "seed"];
-const FIELDS = [...NUMBERS, "model", "versus", "order", "tint", "theme"];
+const FIELDS = [...NUMBERS, "model", "versus", "mode", "order", "tint", "theme"];
 const HELP =
   "Enter sends, Shift+Enter adds a line, Esc stops. In a reply, the arrow keys and Shift select words, and Enter " +
   "rewrites them. Commands: /temperature N, /topk N, /clear, /help.";
@@ -34,12 +34,19 @@ function save() {
 
 const chosenModels = () => [...new Set([$("model").value, $("infill").hidden && $("versus").value])].map(modelNamed).filter(Boolean);
 
+// A model with modes has an order, steps and refinement only in its diffusion mode.
+function controlsOf(model) {
+  const denoises = !model.controls.includes("mode") || ($("mode").value || model.defaults.mode) === "diffusion";
+  return denoises ? model.controls : ["mode"];
+}
+
 function showSettings() {
   const models = chosenModels();
   for (const label of document.querySelectorAll("[data-needs]")) {
-    label.hidden = !models.some((model) => model.controls.includes(label.dataset.needs));
+    label.hidden = !models.some((model) => controlsOf(model).includes(label.dataset.needs));
   }
   const { defaults } = models.find((model) => model.controls.length) ?? models[0];
+  $("mode").options[0].text = `default (${models.find((model) => model.controls.includes("mode"))?.defaults.mode})`;
   $("order").disabled = $("refine").checked; // refinement has its own order
   $("order").options[0].text = $("refine").checked ? "ancestral" : `default (${defaults.order})`;
   if ($("refine").checked) $("order").value = "";
@@ -57,9 +64,10 @@ function showSettings() {
 
 function settingsFor(model) {
   const values = Object.fromEntries(NUMBERS.filter((id) => $(id).value !== "").map((id) => [id, Number($(id).value)]));
-  Object.assign(values, { order: $("order").value || undefined, refine: $("refine").checked ? server.refine : undefined });
+  for (const id of ["mode", "order"]) values[id] = $(id).value || undefined;
+  values.refine = $("refine").checked ? server.refine : undefined;
   for (const { dataset } of document.querySelectorAll("[data-needs]")) {
-    if (!model.controls.includes(dataset.needs)) delete values[dataset.needs];
+    if (!controlsOf(model).includes(dataset.needs)) delete values[dataset.needs];
   }
   return { model: model.name, ...values };
 }
@@ -205,6 +213,7 @@ function showTab(name) {
 // Start
 
 $("versus").append(new Option("nothing", ""), ...server.models.map((model) => new Option(model.name)));
+$("mode").append(new Option("", ""), ...server.modes.map((mode) => new Option(mode)));
 $("order").append(new Option("", ""), ...server.orders.map((order) => new Option(order)));
 $("versus").value = server.models.slice(1).find((model) => model.chat === server.models[0].chat)?.name ?? "";
 for (const [id, value] of Object.entries(server.defaults)) $(id).placeholder = value;

@@ -42,7 +42,8 @@ export class Reply {
   show(step) {
     const { frames, lead, error, dropped, stopped, seed, cut } = this.data;
     this.step = step;
-    draw(this.part(".text"), lead ?? "", tokensAt(frames, step), frames.at(-1)?.passes);
+    const struck = step < this.last && frames[step]?.struck;
+    draw(this.part(".text"), lead ?? "", tokensAt(frames, step), frames.at(-1)?.passes, struck);
     Object.assign(this.part("input"), { max: Math.max(0, this.last), value: step });
     this.part(".replay").hidden = this.last < 1;
     this.part("output").textContent = `pass ${frames[step]?.passes ?? 0} of ${frames.at(-1)?.passes ?? 0}`;

@@ -11,6 +11,8 @@ export function tokensAt(frames, step) {
       tokens[position] = { token, bytes, confidence, inCall, pass: frame.passes };
     }
   }
+  const drafted = frames[Math.min(step, frames.length - 1)]?.drafted;
+  for (const token of drafted ? tokens.slice(-drafted) : []) token.drafted = true; // not yet checked
   return tokens;
 }
 
@@ -20,13 +22,13 @@ function spell(tokens) {
   return tokens.map(({ token, bytes }) => decoder.decode(Uint8Array.from(bytes), { stream: token !== MASK }));
 }
 
-// Up to the first mask, which is all that a stopped reply has said.
+// Up to the first mask or draft, which is all that a stopped reply has said.
 export function plainText(tokens) {
-  const end = tokens.findIndex(({ token }) => token === MASK);
+  const end = tokens.findIndex(({ token, drafted }) => token === MASK || drafted);
   return spell(end < 0 ? tokens : tokens.slice(0, end)).join("");
 }
 
-export function draw(element, lead, tokens, passes) {
+export function draw(element, lead, tokens, passes, struck) {
   const texts = spell(tokens).map((text, i) => (tokens[i].token === MASK ? "\u{FFFC}" : text));
   // For each character: "fence" (left out), "code", or undefined for prose. An open fence runs to the end.
   const kinds = [];
@@ -39,7 +41,7 @@ export function draw(element, lead, tokens, passes) {
   element.replaceChildren(lead);
   let offset = 0;
   let block = null;
-  tokens.forEach(({ token, confidence, pass }, position) => {
+  tokens.forEach(({ token, confidence, pass, drafted }, position) => {
     let span = null;
     for (const character of texts[position]) {
       const kind = kinds[offset];
@@ -51,6 +53,7 @@ export function draw(element, lead, tokens, passes) {
         span = (block ?? element).appendChild(document.createElement("span"));
         span.dataset.position = position;
         if (token === MASK) span.className = "mask";
+        else if (drafted) span.className = "drafted";
         else if (confidence !== null) {
           span.className = "written";
           span.title = `pass ${pass}, confidence ${confidence}`;
@@ -61,6 +64,7 @@ export function draw(element, lead, tokens, passes) {
       if (token !== MASK) span.textContent += character;
     }
   });
+  if (struck) (block ?? element).append(Object.assign(document.createElement("del"), { textContent: struck }));
 }
 
 // The positions of the tokens that the selection covers, wholly or in part.

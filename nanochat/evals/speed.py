@@ -1,0 +1,143 @@
+"""Speed, as the median and range of repeats. The first ones, which compile and fill caches, are timed apart."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanochat.data.loader import Loader
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.evals import core
+from nanochat.evals.bundle import Bundle
+from nanochat.files import json_digest
+from nanochat.model import speedups
+from nanochat.model.loss import skipped_flops
+from nanochat.objectives.base import Noise, Objective
+from nanochat.objectives.decoding import Job
+from nanochat.objectives.sampling import Sampling
+from nanochat.objectives.scoring import Scoring
+from nanochat.runtime import Runtime
+from nanochat.train.loop import compiling_pays
+from nanochat.train.optimizer import Optimizer
+from nanochat.train.plan import Plan
+from nanochat.train.step import LossScale, train_step
+
+Spread = dict[str, float]
+
+
+def spread(values: list[float]) -> Spread:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def show(figure: Spread, form: str = ",.0f") -> str:
+    return f"{figure['median']:{form}} ({figure['min']:{form}} to {figure['max']:{form}})"
+
+
+def timed(work: Callable[[], object]) -> float:
+    """`work` must wait for the device."""
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def peak_memory(runtime: Runtime) -> int | None:
+    """On a card, of tensors since the last call. On a CPU, of the whole process since it began."""
+    if runtime.device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+    if runtime.device.type != "cpu" or sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def training(objective: Objective, plan: Plan, repeats: int, runtime: Runtime) -> dict[str, Any]:
+    """Whole steps of the objective's own kind, on random tokens."""
+    settings, config, model = plan.settings, plan.config, objective.model
+    wanted = compiling_pays(plan.flops, runtime) and not settings.no_compile
+    compiled = speedups.accelerate(model, objective.causal, wanted, runtime.print)
+    learner = objective
+    if settings.fp8 and runtime.device.type == "cuda":
+        learner = type(objective)(speedups.fp8_twin(model, settings.fp8_recipe, compiled), plan.recipe)
+    optimizer, scale = Optimizer(model, plan.learning_rates, runtime, compiled), LossScale(runtime)
+    size, total_rows = settings.device_batch_size, plan.batch_size // config.sequence_len
+    rng, seconds, flops = torch.Generator().manual_seed(runtime.rank), [], []
+    peak_memory(runtime)
+    for step in range(3 + repeats):
+        noises = [
+            Noise(0, step, row, total_rows) for row in range(runtime.rank * size, total_rows, runtime.world_size * size)
+        ]
+        rows = torch.randint(config.vocab_size, (len(noises), size, config.sequence_len + 1), generator=rng)
+        batches = list(map(objective.training_batch, rows, noises))
+        started = time.perf_counter()
+        train_step(learner, optimizer, scale, batches, plan.schedule(0), size * config.sequence_len).tolist()
+        seconds.append(time.perf_counter() - started)
+        skipped = runtime.world_size * sum(skipped_flops(model, batch.weights) for batch in batches)
+        flops.append((total_rows * sum(objective.costs(config, plan.recipe)) - skipped) / seconds[-1])
+    return {
+        "compiled": compiled,
+        "warm_up_seconds": sum(seconds[:3]),
+        "tokens_a_second": spread([plan.batch_size / each for each in seconds[3:]]),
+        "flops_a_second": spread(flops[3:]),
+        "mfu": statistics.median(flops[3:]) / runtime.peak_flops or None,
+        "peak_bytes": peak_memory(runtime),
+        "budget_flops_a_second": total_rows
+        * sum(objective.costs(config, plan.recipe))
+        / statistics.median(seconds[3:]),
+    }
+
+
+def loading(tokenizer: Tokenizer, plan: Plan, repeats: int) -> Spread:
+    """Tokens a second that one rank's loader packs."""
+    length = plan.config.sequence_len
+    loader = Loader(tokenizer, "train", max(1, 2**17 // length), length)
+    return spread([loader.shape[0] * length / timed(loader.__next__) for _ in range(1 + repeats)][1:])
+
+
+def scoring(
+    objective: Objective, tokenizer: Tokenizer, bundle: Bundle, limit: int, repeats: int, runtime: Runtime
+) -> Spread:
+    """Items a second, over all the tasks."""
+    tasks = [core.make_items(task, tokenizer.encode_document, limit) for task in bundle.tasks]
+    seconds = [
+        timed(lambda: [core.evaluate(objective, items, Scoring(), runtime) for items in tasks]) for _ in range(repeats)
+    ]
+    return spread([sum(items.count for items in tasks) / each for each in seconds])
+
+
+def decoding(
+    objective: Objective, prompt: list[int], n_tokens: int, rows: int, sampling: Sampling, repeats: int
+) -> dict[str, Any]:
+    """No end token stops a row. Tokens a second are over all rows, and include reading the prompt."""
+    jobs, firsts, speeds = (
+        [Job(prompt, n_tokens, replace(sampling, seed=row)) for row in range(rows)],
+        [],
+        [],
+    )
+    for _ in range(1 + repeats):
+        started, first, passes = time.perf_counter(), 0.0, 0
+        for update in objective.decode(jobs):
+            first = first or (update.settled > 0) * (time.perf_counter() - started)
+            passes += update.passes * bool(update.finish)
+        firsts.append(1000 * first)
+        speeds.append(rows * n_tokens / (time.perf_counter() - started))
+    sizes = {"batch_size": rows, "prompt_tokens": len(prompt), "decode_tokens": n_tokens}
+    return sizes | {
+        "first_token_ms": spread(firsts[1:]),
+        "tokens_a_second": spread(speeds[1:]),
+        "tokens_a_pass": rows * n_tokens / passes,
+    }
+
+
+def saved_speed(home: Path, plan: Plan, device_name: str, ranks: int) -> Path:
+    """Where `bench` leaves the training speed of this shape on this hardware, for the speedrun's plan."""
+    config, settings = plan.config, plan.settings
+    shape = [config.n_layer, config.n_embd, config.n_head, config.windows, plan.batch_size]
+    return home / "bench" / f"{json_digest([settings.objective, shape, settings.fp8, device_name, ranks])[:16]}.json"

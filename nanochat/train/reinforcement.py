@@ -1,0 +1,155 @@
+"""RL: a chat model answers questions several times, and is moved towards the answers that beat their question's mean.
+
+The gradient is that of the very distribution that drew each token, temperature and top-k included. So a model is
+rolled out in the way under which `chain` is its exact likelihood.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanochat.errors import UserError
+from nanochat.evals import chat
+from nanochat.objectives.base import Objective
+from nanochat.objectives.decoding import Update
+from nanochat.objectives.sampling import Sampling, candidates
+from nanochat.objectives.scoring import Query, Scoring, Span
+from nanochat.runtime import Runtime
+from nanochat.serve.engine import Engine
+from nanochat.train.checkpoint import Checkpoint
+from nanochat.train.finetuning import origin, start_from
+from nanochat.train.loop import Run, Work, is_due
+from nanochat.train.optimizer import LearningRates, Schedule
+from nanochat.train.settings import RlSettings, Settings
+
+
+class Group(NamedTuple):
+    """One sample, or all of a question's."""
+
+    queries: list[Query]
+    weights: list[np.ndarray]  # for each query's targets
+    n_tokens: int  # that were drawn
+
+
+def weighted_queries(
+    policy: Objective, prompt: list[int], sample: Update, advantage: float, limit: int, rng: np.random.Generator
+) -> Group:
+    """Of more than `limit` passes, a random `limit` stand for all."""
+    tokens = sample.tokens + [sample.end] * (sample.end is not None)
+    drawn = ~np.isin(range(len(tokens)), sample.forced)
+    queries = list(policy.queries(Span(np.array(prompt + tokens), len(prompt)), Scoring("chain")))
+    masks = np.split(drawn, np.cumsum([len(query.targets) for query in queries])[:-1])
+    useful = [i for i, mask in enumerate(masks) if mask.any()]
+    kept = sorted(rng.choice(useful, min(limit, len(useful)), replace=False))
+    weights = [masks[i] * advantage * len(useful) / len(kept) for i in kept]
+    return Group([queries[i] for i in kept], weights, int(drawn.sum()))
+
+
+@dataclass
+class Policy:
+    objective: Objective
+    sampling: Sampling
+
+    def __post_init__(self) -> None:
+        self.model = self.objective.model
+
+    def loss(self, batch: Group, scale: Tensor | None = None) -> tuple[Tensor, int]:
+        total = torch.zeros((), device=self.model.device)
+        with torch.set_grad_enabled(scale is not None):
+            for members, logits in self.objective.logits(batch.queries):
+                targets = torch.from_numpy(np.concatenate([batch.queries[i].targets for i in members])).to(
+                    logits.device
+                )
+                weights = (
+                    torch.from_numpy(np.concatenate([batch.weights[i] for i in members])).float().to(logits.device)
+                )
+                # Not looked up among the candidates: rounding could drop the last of the top k.
+                drawn = logits.gather(-1, targets[:, None])[:, 0] / self.sampling.temperature
+                loss = (weights * (candidates(logits, self.sampling)[0].logsumexp(-1) - drawn)).sum()
+                if scale is not None:
+                    (loss * scale).backward()
+                total += loss.detach()
+        return total, batch.n_tokens
+
+
+class Reinforcement(Run):
+    source = "rl"
+    on_policy = True
+
+    def __init__(self, settings: RlSettings, parent: Checkpoint, train: chat.Exam, test: chat.Exam, runtime: Runtime):
+        self.settings, self.parent, self.exam, self.test = settings, parent, train, test
+        self.origin, self.data_state = origin(parent, settings.data, settings.val_data), {}
+        if not runtime.world_size <= settings.examples_per_step <= len(train.problems):
+            raise UserError(
+                f"--examples-per-step is {settings.examples_per_step}. It must be from the "
+                f"{runtime.world_size} rank(s) to the {len(train.problems)} question(s)."
+            )
+        if settings.temperature == 0 or settings.num_samples < 2 or settings.top_k == 1:
+            raise UserError("RL learns from samples that differ. Raise --temperature, --top-k or --num-samples.")
+        tokenizer, saved = start_from(parent, self.source, settings, self.origin, runtime)
+        objective = (saved or parent).load(runtime)
+        policy = objective.causal_stream or objective
+        policy.tokens_at_once = settings.device_batch_size * min(policy.model.config.sequence_len, 512)
+        self.engine = Engine(parent.tag, policy, tokenizer, is_chat=True)
+        self.sampling = Sampling(settings.temperature, settings.top_k, **policy.exact_decoding)
+        self.steps_an_epoch = len(train.problems) // settings.examples_per_step
+        rates = settings.embedding_lr, settings.unembedding_lr, settings.matrix_lr, Settings.scalar_lr
+        named = replace(settings, model_tag=parent.tag, model_step=parent.step, objective=parent.objective)
+        most_tokens = settings.examples_per_step * settings.num_samples * settings.max_new_tokens
+        sizes = most_tokens, self.steps_an_epoch * settings.num_epochs, 0
+        super().__init__(named, parent.tag, objective, tokenizer, LearningRates(*rates), *sizes, runtime)
+        self.learner = Policy(policy, self.sampling)
+        for group in self.optimizer.groups:
+            group["initial_lr"] *= settings.init_lr_frac
+        if saved:
+            self.restore(saved)
+
+    def progress(self, step: int) -> float:
+        return step / (self.steps_an_epoch * self.settings.num_epochs)
+
+    def _answer(self, exam: chat.Exam, numbers: list[int], n: int, sampling: Sampling) -> list[chat.Answers]:
+        settings = self.settings
+        how = chat.Method(sampling, settings.max_new_tokens, n, settings.device_batch_size, not settings.no_calculator)
+        return chat.answer(self.engine, exam, numbers, how)
+
+    def prepare(self, step: int) -> Work:
+        settings, size = self.settings, self.settings.examples_per_step
+        numbers = list(range(step * size + self.runtime.rank, (step + 1) * size, self.runtime.world_size))
+        answers = self._answer(self.exam, numbers, settings.num_samples, replace(self.sampling, seed=settings.seed))
+        groups, self.seen = [], [(r, len(u.tokens)) for a in answers for r, u in zip(a.right, a.samples, strict=True)]
+        for number, (prompt, samples, right) in zip(numbers, answers, strict=True):
+            rng, advantages = np.random.default_rng([settings.seed, number]), np.array(right) - np.mean(right)
+            parts = [
+                weighted_queries(self.engine.objective, prompt, sample, advantage, settings.positions, rng)
+                for sample, advantage in zip(samples, advantages, strict=True)
+            ]
+            queries, weights = sum((part.queries for part in parts), []), sum((part.weights for part in parts), [])
+            n = len(queries) if advantages.any() else 1  # one pass of weight 0 still gives every weight a gradient
+            groups.append(Group(queries[:n], weights[:n], sum(part.n_tokens for part in parts)))
+        return Work(groups, {}, (0, 0), 1 + step // self.steps_an_epoch)
+
+    def schedule(self, step: int, work: Work) -> Schedule:
+        return Schedule(1 - self.progress(step), 0.95, self.settings.weight_decay)
+
+    def finished_step(self, work: Work) -> dict[str, Any]:
+        reward, length = np.mean(sum(self.runtime.gather(self.seen), []), axis=0).tolist()
+        return {"reward": reward, "sequence_length": length, "lrm": 1 - self.progress(self.step - 1)}
+
+    def evaluate(self, step: int, last: bool) -> dict[str, Any]:
+        settings, runtime = self.settings, self.runtime
+        if not is_due(step, settings.eval_every, step if last else -1):
+            return {}
+        n = min(settings.device_batch_size, settings.num_samples)
+        numbers = range(runtime.rank, min(settings.eval_examples, len(self.test.problems)), runtime.world_size)
+        sampling = replace(self.sampling, temperature=1.0)
+        shares = runtime.until_stopped(chat.chunks(list(numbers), 8))
+        right = [a.right for some in shares for a in self._answer(self.test, some, n, sampling)]
+        passed = np.maximum.accumulate(sum(runtime.gather(right), []), axis=1).mean(0).tolist()
+        runtime.print(f"step {step} | pass@1 {passed[0]:.4f} | pass@{n} {passed[-1]:.4f}")
+        return {f"pass@{k}": share for k, share in enumerate(passed, 1)}
+
+    def meta(self) -> dict[str, Any]:
+        return {"objective": self.parent.objective, **self.origin}

@@ -1,0 +1,135 @@
+"""Measure the speed of training, loading, CORE and decoding at a preset's shape, and project its hours.
+
+python -m scripts.bench --config laptop --json speed.json
+torchrun --standalone --nproc-per-node=8 -m scripts.bench -- --config node --parts train
+
+It needs no data: what does (the loader, CORE) is measured if the base directory has it. Flags that it does not
+know, such as --depth or --fp8, are base_train's.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanochat import provenance, runtime, units
+from nanochat.data import shards
+from nanochat.data.tokenizer import Tokenizer, tokenizer_path
+from nanochat.errors import UserError, command, suggest
+from nanochat.evals import speed
+from nanochat.evals.bundle import open_bundle
+from nanochat.files import base_dir, write_json
+from nanochat.flags import Parser, comma_list, positive
+from nanochat.model import backends
+from nanochat.model.gpt import GPT
+from nanochat.objectives import OBJECTIVES
+from nanochat.objectives.base import Objective
+from nanochat.objectives.sampling import MODES, Sampling
+from nanochat.runtime import Runtime
+from nanochat.train import checkpoint
+from nanochat.train.plan import Plan, make_plan
+from scripts import base_train, infer_bench, tok_train
+
+PARTS = ["train", "loader", "core", "decode"]
+
+
+def build_parser() -> Parser:
+    parser = Parser("bench", __doc__, config_flag=False)
+    add = parser.add_argument
+    add("--config", metavar="FILE_OR_PRESET", help="by default gpu on a CUDA card, else laptop")
+    add("--objectives", type=comma_list, default=",".join(OBJECTIVES), metavar="A,B", help="the objectives to measure")
+    add("--parts", type=comma_list, default=",".join(PARTS), metavar="A,B", help="what to measure")
+    add("--max-per-task", type=positive, default=2, help="CORE items a task")
+    infer_bench.add_size_flags(parser, "32,1024", 64, "1,8")
+    add("--json", metavar="FILE", help="also write the figures here")
+    return parser
+
+
+def untrained(plan: Plan, this: Runtime) -> Objective:
+    return OBJECTIVES[plan.settings.objective](GPT(plan.config, this.device, this.dtype).initialize(0), plan.recipe)
+
+
+def train(plan: Plan, args: argparse.Namespace, this: Runtime) -> dict[str, Any]:
+    torch.compiler.reset()
+    objective = untrained(plan, this)
+    result = speed.training(objective, plan, args.repeats, this)
+    result["projected_seconds"] = plan.flops / result["budget_flops_a_second"]
+    mfu = f", MFU {result['mfu']:.1%}" if result["mfu"] else ""
+    memory = f", peak memory {result['peak_bytes'] / 2**30:.2f} GiB" if result["peak_bytes"] else ""
+    this.print(
+        f"Training: {speed.show(result['tokens_a_second'])} tokens/s, {speed.show(result['flops_a_second'], '.3g')} "
+        f"FLOP/s{mfu}{memory}, after {units.duration(result['warm_up_seconds'])} of compiling and warming up\n"
+        f"Projected: {units.duration(result['projected_seconds'])} for its {plan.steps} steps, without evaluation"
+    )
+    if this.device.type == "cuda":
+        result["sdpa_seconds"] = backends.time_sdpa(objective.model, objective.causal)
+        this.print(
+            "SDPA, a full layer: " + ", ".join(f"{k} {1000 * v:.2f} ms" for k, v in result["sdpa_seconds"].items())
+        )
+    if this.rank == 0:
+        write_json(speed.saved_speed(base_dir(), plan, this.device_name, this.world_size), result)
+    return result
+
+
+def infer(plan: Plan, tokenizer: Tokenizer | None, args: argparse.Namespace, this: Runtime) -> dict[str, Any]:
+    saved = checkpoint.newest(checkpoint.tag_dir(plan.settings.tag))
+    objective = saved.load(this) if saved and saved.config == plan.config else untrained(plan, this)
+    result: dict[str, Any] = {"trained": bool(saved and saved.config == plan.config)}
+    objective.model.freeze()
+    if not result["trained"]:
+        this.print(f"{plan.settings.tag} is not trained yet. Random weights say nothing of tokens a pass.")
+    if "core" in args.parts and tokenizer and (plan.settings.eval_bundle or (base_dir() / "eval_bundle").exists()):
+        bundle = open_bundle(plan.settings.eval_bundle)
+        result["core_items_a_second"] = speed.scoring(
+            objective, tokenizer, bundle, args.max_per_task, args.repeats, this
+        )
+        this.print(f"{bundle.score_name}: {speed.show(result['core_items_a_second'], '.1f')} items/s")
+    elif "core" in args.parts:
+        this.print("CORE is left out: it needs a tokenizer, and the tasks in the base directory or as --eval-bundle.")
+    if "decode" in args.parts:
+        ways: dict[str, Any] = (
+            {mode: {"mode": mode} for mode in MODES} if "mode" in objective.controls else {"default": {}}
+        )
+        samplings = {name: Sampling(0.8, 50, **objective.base_defaults | way) for name, way in ways.items()}
+        result["decoding"] = {name: infer_bench.measure(objective, tokenizer, s, args) for name, s in samplings.items()}
+        this.print(infer_bench.table(result["decoding"]).text())
+    return result
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    args, train_flags = build_parser().parse_known_args(argv[1:] if argv[:1] == ["--"] else argv)
+    for given, known in ((args.objectives, OBJECTIVES), (args.parts, PARTS)):
+        if wrong := [word for word in given if word not in known]:
+            raise UserError(f"There is no {wrong[0]!r} to measure. {suggest(wrong[0], known)}")
+    config = f"--config={args.config or ('gpu' if torch.cuda.is_available() else 'laptop')}"
+    tokenizer = Tokenizer.load() if tokenizer_path().exists() else None
+    vocab_size = tokenizer.vocab_size if tokenizer else tok_train.build_parser().parse([config]).vocab_size
+    plans = [
+        make_plan(base_train.parse([config, *train_flags, f"--objective={o}"]), vocab_size) for o in args.objectives
+    ]
+    with runtime.start(plans[0].settings.device_type) as this:
+        plans = [plan.fitted(this.world_size, min(this.gather(this.memory)), this.dtype.itemsize) for plan in plans]
+        results: dict[str, Any] = {"provenance": provenance.describe(this)}
+        this.print(f"{config} on {results['provenance']['hardware']}. Medians and ranges of {args.repeats} repeats.")
+        if "loader" in args.parts and tokenizer and len(shards.all_paths()) > 1:
+            results["loader_tokens_a_second"] = speed.loading(tokenizer, plans[0], args.repeats)
+            this.print(f"Loader: {speed.show(results['loader_tokens_a_second'])} tokens/s a rank")
+        elif "loader" in args.parts:
+            this.print("The loader is left out: it needs a tokenizer and shards.")
+        for plan in plans:
+            plan.micro_batches(this.world_size)
+            this.print(f"\n== {plan.settings.objective}")
+            result = results[plan.settings.objective] = (
+                {"train": train(plan, args, this)} if "train" in args.parts else {}
+            )
+            result |= infer(plan, tokenizer, args, this) if {"core", "decode"} & set(args.parts) else {}
+    if args.json and this.rank == 0:
+        write_json(Path(args.json), results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Evaluate a chat model: ARC, MMLU, GSM8K, HumanEval and their mean, ChatCORE; or your own questions.
+
+torchrun --standalone --nproc-per-node=8 -m scripts.chat_eval -- -i sft -g diffusion-d24
+python -m scripts.chat_eval -i sft --objective diffusion -a "GSM8K|MMLU" -x 100 --order left-to-right
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from nanochat import runtime
+from nanochat.errors import UserError, command
+from nanochat.evals import chat, chat_table, sandbox, store, subject
+from nanochat.files import write_json
+from nanochat.flags import Parser, positive
+from nanochat.runtime import Runtime
+from nanochat.serve import options
+from nanochat.serve.engine import Engine
+from nanochat.train import catalog
+from nanochat.train.checkpoint import Checkpoint
+from tasks import exams
+
+
+def build_parser() -> Parser:
+    parser = Parser("chat_eval", __doc__)
+    options.add_model_flags(parser, "sft", temperature=0.0)
+    options.add_order_flags(parser)
+    add = parser.add_argument
+    add("-a", "--task-name", metavar="A|B", help=f"by default {'|'.join(chat.CHATCORE)}")
+    add("--data", nargs="+", metavar="FILE", help="instead, conversations that end with the right reply")
+    add("-m", "--max-new-tokens", type=positive, default=512, help="the most tokens a reply")
+    add("-n", "--num-samples", type=positive, default=1, help="replies a problem; any that is right counts")
+    add("-b", "--batch-size", type=positive, default=8, help="replies at once")
+    add("-x", "--max-problems", type=positive, help="of each task; by default all")
+    add("--no-calculator", action="store_true", help="give a calculator call no output")
+    add("--json", metavar="FILE", help="also write the figures here")
+    return parser
+
+
+def evaluate(saved: Checkpoint, args: argparse.Namespace, this: Runtime) -> dict[str, Any]:
+    if saved.source == "base":
+        raise UserError(f"{saved.tag} is a base model, which knows no turns. Use -i sft, or score it with base_eval.")
+    engine = Engine.load(saved, this)
+    sampling = engine.sampling(**options.sampling_options(args))
+    how = chat.Method(sampling, args.max_new_tokens, args.num_samples, args.batch_size, not args.no_calculator)
+    names = args.task_name.split("|") if args.task_name else () if args.data else chat.CHATCORE
+    chosen = [exams.standard(name, args.max_problems) for name in names]
+    chosen += [exams.own([file], args.max_problems) for file in args.data or ()]
+    if "HumanEval" in names and not sandbox.isolation():
+        this.print("This system gives no way to deny HumanEval's programs the network. See docs/evaluation.md.")
+    model = subject.identity(saved)
+    report = {"objective": saved.objective, **chat.report(engine, model, chosen, how, this)}
+    if this.rank == 0:
+        store.record(model, "chat", [report["decoding"], [(e.name, len(e.problems)) for e in chosen]], report)
+    return report
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    args = build_parser().parse(argv)
+    saved = catalog.find(args.model_tag, args.step, args.objective, args.source)
+    with runtime.start(args.device_type) as this:
+        report = evaluate(saved, args, this)
+    this.print(f"\n{chat_table.make_table([(saved.name, report)]).text()}")
+    if args.json and this.rank == 0:
+        write_json(Path(args.json), report)
+
+
+if __name__ == "__main__":
+    main()

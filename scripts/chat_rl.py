@@ -1,0 +1,48 @@
+"""Train a chat model by RL, on GSM8K or on your own questions.
+
+torchrun --standalone --nproc-per-node=8 -m scripts.chat_rl -- --model-tag=diffusion-d24
+python -m scripts.chat_rl --objective=ar --data sums.jsonl --val-data more_sums.jsonl --no-calculator
+"""
+
+import sys
+
+from nanochat import runtime
+from nanochat.errors import UserError, command
+from nanochat.flags import Parser
+from nanochat.train import catalog
+from nanochat.train.reinforcement import Reinforcement
+from nanochat.train.settings import RlSettings
+from tasks import exams
+
+
+def build_parser() -> Parser:
+    parser = Parser("chat_rl", __doc__)
+    RlSettings.add_flags(parser)
+    return parser
+
+
+def prepare(argv: list[str], this: runtime.Runtime) -> Reinforcement:
+    args = build_parser().parse(argv)
+    parent = catalog.find(args.model_tag, args.model_step, args.objective, "sft")
+    # Now that the objective is known, its part of the config applies.
+    settings = RlSettings.from_flags(build_parser().parse([*argv, f"--objective={parent.objective}"]))
+    if parent.source != "sft":
+        raise UserError(f"RL starts from a fine-tuned model, and {parent.name} is not one. Run chat_sft first.")
+    if settings.data and settings.val_data:
+        train, test = exams.own(settings.data), exams.own(settings.val_data)
+    elif settings.data or settings.val_data:
+        raise UserError("--data and --val-data go together. Give both, or neither.")
+    else:
+        train, test = exams.standard("GSM8K", split="train"), exams.standard("GSM8K", settings.eval_examples)
+    return Reinforcement(settings, parent, train, test, this)
+
+
+@command
+def main(argv: list[str] | None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    with runtime.start(build_parser().parse(argv).device_type) as this:
+        prepare(argv, this).train()
+
+
+if __name__ == "__main__":
+    main()
