@@ -225,7 +225,13 @@ def test_options_of_a_mode_choose_it():
 
 def test_a_bare_diffusion_run_is_plain_mdlm_and_flags_beat_a_recipe():
     bare, best = (settings_of("--objective=diffusion", *flags) for flags in ([], ["--recipe=best", "--no-shift"]))
-    assert vars(bare.full_recipe()) == {"loss_weight": "bound", "shift": False, "ar_share": 0, "block_size": 0}
+    assert vars(bare.full_recipe()) == {
+        "loss_weight": "bound",
+        "shift": False,
+        "ar_share": 0,
+        "t_margin": 0,
+        "block_size": 0,
+    }
     assert (bare.tag, best.tag) == ("diffusion-d20", "diffusion-best-d20")
     assert best.full_recipe().loss_weight == "uniform" and not best.full_recipe().shift
     for flags, message in [
@@ -241,7 +247,7 @@ def test_the_budget_and_the_ar_share_are_in_flops(name):
     plan = make_plan(settings_of(f"--objective={name}", "--depth=12", "--ar-share=0.3", "--target-flops=1e18"), 32768)
     ar_flops = sum(map(plan.ar_rows, range(plan.steps))) * 2048 * plan.config.flops_per_token()
     assert plan.flops == approx(1e18, rel=0.001) and ar_flops / plan.flops == approx(0.3, abs=0.003)
-    assert (plan.ar_rows(0) == plan.ar_rows(plan.steps - 1)) == (name == "diffusion")
+    assert plan.ar_rows(0) == plan.rows > plan.ar_rows(plan.steps - 1) and bool(plan.later_ar_rows) == (name != "block")
 
 
 @pytest.mark.parametrize("name", ["diffusion", "block"])
@@ -262,7 +268,7 @@ def test_every_input_token_is_counted(small, name):
 
 def test_the_device_batch_does_not_change_which_rows_are_ar(small):
     def rows(size):
-        run = tiny_run("--objective=diffusion", "--ar-share=0.4", f"--device-batch-size={size}")
+        run = tiny_run("--objective=diffusion", "--ar-share=0.5", f"--device-batch-size={size}")
         return sorted((batch.causal, row) for batch in run.prepare(0).batches for row in batch.inputs.tolist())
 
     assert rows(1) == rows(8) and sum(causal for causal, _ in rows(1)) == 3
@@ -295,3 +301,16 @@ def test_nanochats_checkpoint_converts_and_beats_a_start_from_nothing(upstream, 
     train(*flags, "--model-tag=scratch")
     train(*flags, "--model-tag=converted", "--init-from=d4")
     assert catalog.find("converted").meta["val_bpb"] < 0.9 * catalog.find("scratch").meta["val_bpb"]
+
+
+def test_the_margin_leaves_out_the_extremes_in_training_alone():
+    objective, rows, noise = (
+        random_objective("diffusion", t_margin=0.2),
+        torch.zeros(50, 2001).long(),
+        Noise(0, 0, 0, 50),
+    )
+    training, validation = (
+        (make(rows, noise).inputs == 11).float().mean(1)
+        for make in (objective.training_batch, objective.validation_batch)
+    )
+    assert [training.min(), training.max(), validation.min(), validation.max()] == approx([0.2, 0.8, 0, 1], abs=0.03)

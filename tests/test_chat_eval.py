@@ -119,7 +119,7 @@ def test_a_choice_is_the_likeliest_next_letter(name):
     engine = Engine("m", objective, BYTES, True)
     problems = [chat.Problem([{"role": "user", "content": "q" * n + str(n)}], "A", "ABCD") for n in range(12)]
     results = chat.take(engine, chat.Exam("x", problems, str.__eq__, 0.25), chat.Method(Sampling()), CPU)
-    others = [token for token in range(265) if token not in b"ABCD"]
+    others = [token for token in range(265) if token not in [*b"ABCD"]]
     sampling = Sampling(0, order="left-to-right", mode="causal")
     jobs = [replace(engine.chat_job(problem.messages, 1, sampling)[0], banned=others) for problem in problems]
     assert [result["reply"] for result in results] == [chr(last.tokens[0]) for last in objective.generate(jobs)]

@@ -23,7 +23,7 @@ def test_a_model_is_never_picked_across_objectives(small):
         ({"tag": "difusion-d2"}, "Did you mean diffusion-d2"),
         ({"tag": "d2", "objective": "diffusion"}, "fits none of"),
         ({"tag": "d2", "step": 3}, r"Its steps: \[4\]"),
-        ({"tag": "../d2"}, "not a plain name"),
+        ({"tag": "base/../d2"}, "not a plain name"),
     ]:
         with pytest.raises(UserError, match=message):
             catalog.find(**wrong)

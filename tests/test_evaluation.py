@@ -89,7 +89,9 @@ def test_bpb_of_a_uniform_model(name):
     rows = rows.repeat(40, 1, 1)
     rows[..., 5] = BYTES.bos  # counts for neither nats nor bytes
     assert bpb.bits_per_byte(objective, rows, BYTES, CPU) == approx(math.log2(265), rel=0.01)
-    assert bpb.left_to_right(objective, rows, BYTES, 100, CPU) == approx((math.log2(265), 0), abs=1e-5)
+    assert bpb.left_to_right(objective, bpb.sample_positions(rows, BYTES, 100, CPU), BYTES, CPU) == approx(
+        (math.log2(265), 0), abs=1e-5
+    )
 
 
 def test_left_to_right_bpb_on_every_position_is_ars_bpb(small):
@@ -97,7 +99,9 @@ def test_left_to_right_bpb_on_every_position_is_ars_bpb(small):
     run.train()
     objective, rows, tokenizer = run.objective, run.monitor.rows, run.tokenizer
     exact = bpb.bits_per_byte(objective, rows, tokenizer, CPU)
-    assert bpb.left_to_right(objective, rows, tokenizer, 10**6, CPU)[0] == approx(exact, abs=1e-5)
+    assert bpb.left_to_right(objective, bpb.sample_positions(rows, tokenizer, 10**6, CPU), tokenizer, CPU)[0] == approx(
+        exact, abs=1e-5
+    )
 
 
 def test_repeated_validation_text_is_noticed():

@@ -77,7 +77,7 @@ class Noise:
 class Objective(Scorer):
     recipes: ClassVar[dict[str, Recipe]] = {"plain": Recipe(), "best": Recipe()}
     options: ClassVar[tuple[str, ...]] = ()  # the fields of Recipe that it heeds
-    ar_first: ClassVar[bool] = False  # whether its AR share is whole steps at the start, or some rows of every step
+    ar_first: ClassVar[float] = 0.0  # of its AR share is whole steps at the start; the rest is rows in later steps
     causal: ClassVar[bool]  # whether a text's clean tokens are read causally
     extra_tokens: ClassVar[int]  # input-only ids that it needs
     loss_is_bound: ClassVar[bool]

@@ -35,9 +35,9 @@ def noisy_blocks(length: int, size: int) -> int:
 
 
 class BlockDiffusion(MaskedDiffusion):
-    recipes = dict.fromkeys(("plain", "best"), Recipe("uniform", shift=True, ar_share=0.5, block_size=8))
-    options = (*MaskedDiffusion.options, "block_size")
-    ar_first = True
+    recipes = dict.fromkeys(("plain", "best"), Recipe("uniform", shift=True, ar_share=0.7, block_size=8))
+    options = ("loss_weight", "shift", "ar_share", "block_size")
+    ar_first = 1.0
     causal = True
     controls = ("mode", "order", "steps", "refine")
     base_defaults = {"mode": "causal", "order": "entropy"}

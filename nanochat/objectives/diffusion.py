@@ -32,8 +32,9 @@ def mask_exactly(levels: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.
 
 
 class MaskedDiffusion(Objective):
-    recipes = {"plain": Recipe(), "best": Recipe("uniform", shift=True, ar_share=0.5)}
-    options: ClassVar[tuple[str, ...]] = ("loss_weight", "shift", "ar_share")
+    recipes = {"plain": Recipe(), "best": Recipe("uniform", shift=True, ar_share=0.6, t_margin=0.1)}
+    options: ClassVar[tuple[str, ...]] = ("loss_weight", "shift", "ar_share", "t_margin")
+    ar_first = 1 / 3
     causal = False
     extra_tokens = 1
     loss_is_bound = True
@@ -56,7 +57,8 @@ class MaskedDiffusion(Objective):
         return self.model.config.vocab_size
 
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
-        t = EPSILON + (1 - EPSILON) * noise.levels(len(rows))
+        margin = self.recipe.t_margin
+        t = EPSILON + (1 - EPSILON) * (margin + (1 - 2 * margin) * noise.levels(len(rows)))
         is_masked = noise.uniform(len(rows), rows.size(1) - 2) < (1 - EPSILON) * t[:, None]
         if self.recipe.loss_weight == "uniform":
             return self._noised(rows, is_masked, np.ones_like(t))._replace(n_tokens=int(is_masked.sum()))

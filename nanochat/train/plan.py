@@ -49,7 +49,8 @@ class Plan:
     settings: Settings
     config: GPTConfig
     recipe: Recipe
-    ar_row_share: float  # of the rows are the recipe's plain AR ones
+    ar_warmup: float  # share of the steps, at the start, whose rows are all plain AR
+    later_ar_rows: int  # in each of the other steps
     batch_size: int  # tokens a step
     steps: int
     learning_rates: LearningRates
@@ -66,9 +67,7 @@ class Plan:
 
     def ar_rows(self, step: int) -> int:
         """How many of the step's rows are trained as plain AR."""
-        if OBJECTIVES[self.settings.objective].ar_first:
-            return self.rows * (step < int(self.ar_row_share * self.steps))
-        return round(self.ar_row_share * self.rows)
+        return self.rows if step < int(self.ar_warmup * self.steps) else self.later_ar_rows
 
     @property
     def flops(self) -> int:
@@ -131,10 +130,13 @@ def make_plan(settings: Settings, vocab_size: int) -> Plan:
         batch_size = 2 ** round(math.log2(REFERENCE_BATCH * growth**BATCH_EXPONENT))
     ar, own = row_flops(settings, config, recipe)
     share = recipe.ar_share * own / (recipe.ar_share * own + (1 - recipe.ar_share) * ar)  # from FLOPs to rows
-    if share and not OBJECTIVES[settings.objective].ar_first:  # every step has whole rows of both kinds
-        if (rows := batch_size // config.sequence_len) < 2:
+    warmup, rows = share * settings.ar_first(), batch_size // config.sequence_len
+    later_ar_rows = 0
+    if share > warmup:
+        if rows < 2:
             raise UserError(f"--ar-share needs 2 rows a step. Raise --total-batch-size to {2 * config.sequence_len}.")
-        share = min(max(1, round(share * rows)), rows - 1) / rows
+        later_ar_rows = min(max(1, round((share - warmup) / (1 - warmup) * rows)), rows - 1)
+        share = warmup + (1 - warmup) * later_ar_rows / rows
     flops_per_token = (share * ar + (1 - share) * own) / config.sequence_len
     if settings.num_iterations > 0:
         steps = settings.num_iterations
@@ -152,4 +154,4 @@ def make_plan(settings: Settings, vocab_size: int) -> Plan:
     rates = (settings.embedding_lr, settings.unembedding_lr, settings.matrix_lr, settings.scalar_lr)
     learning_rates = LearningRates(*(scale * rate for rate in rates))
     weight_decay = settings.weight_decay * scale / growth
-    return Plan(settings, config, recipe, share, batch_size, steps, learning_rates, weight_decay)
+    return Plan(settings, config, recipe, warmup, later_ar_rows, batch_size, steps, learning_rates, weight_decay)

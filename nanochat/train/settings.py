@@ -84,6 +84,7 @@ class Settings(CommonSettings):
         None, "the output at position i - 1 predicts token i", action=argparse.BooleanOptionalAction
     )
     ar_share: float | None = recipe_flag(None, "share of the FLOPs for plain AR training", type=share)
+    t_margin: float | None = recipe_flag(None, "for diffusion: train on t from this to 1 less this", type=share)
     block_size: int | None = recipe_flag(None, "for block: tokens that are denoised together", type=positive)
     # The network
     depth: int = recipe_flag(20, "layers; also sets width, tokens, batch size and learning rates", type=positive)
@@ -124,18 +125,26 @@ class Settings(CommonSettings):
     def tag(self) -> str:
         return self.model_tag or default_tag(self.objective, self.recipe, self.depth)
 
+    def ar_first(self) -> float:
+        """The part of the AR share that comes first. After --init-from, only what can come nowhere else."""
+        first = OBJECTIVES[self.objective].ar_first
+        return 0.0 if self.init_from and first < 1 else first
+
     def full_recipe(self) -> Recipe:
         kind = OBJECTIVES[self.objective]
         given = {each.name: value for each in fields(Recipe) if (value := getattr(self, each.name)) is not None}
         for name in given.keys() - kind.options:
             takers = " or ".join(key for key, each in OBJECTIVES.items() if name in each.options)
             raise UserError(f"--{name.replace('_', '-')} is for --objective {takers}. Choose that, or drop the flag.")
-        inherited: dict[str, Any] = (
-            {"ar_share": 0.0} if self.init_from and kind.ar_first else {}
-        )  # that was the warm-up
-        recipe = replace(kind.recipes[self.recipe], **inherited | given)
+        recipe = kind.recipes[self.recipe]
+        if self.init_from:  # the parent's training stands for the AR steps that would have come first
+            first = recipe.ar_share * kind.ar_first
+            recipe = replace(recipe, ar_share=round((recipe.ar_share - first) / (1 - first), 6))
+        recipe = replace(recipe, **given)
         if recipe.ar_share == 1:
             raise UserError("--ar-share=1 would never train the denoiser. Lower it, or use --objective=ar.")
+        if recipe.t_margin > 0.5:
+            raise UserError(f"--t-margin={recipe.t_margin} leaves no t to train on. It must be from 0 to 0.5.")
         if "block_size" in kind.options and not 2 <= recipe.block_size <= self.max_seq_len // 2:
             raise UserError(f"--block-size is {recipe.block_size}. It must be from 2 to half of --max-seq-len.")
         return recipe
