@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -39,16 +39,28 @@ def probabilities(row):
     return table
 
 
+def drafts_with_a_slip(passes):
+    """A block model whose denoiser takes every "r" for a "?", and whose clean stream is right."""
+    tokens = []
+    for each in passes.values():
+        wanted, clean = wanted_text(each.tokens[: len(each.tokens) - each.noisy]), len(each.tokens) - each.noisy
+        tokens += [ord("?") if wanted[p + 1] == ord("r") and p >= clean else wanted[p + 1] for p in each.positions]
+    return torch.eye(265)[tokens].log()
+
+
 @contextmanager
-def serve(api_key=None, queue_size=4):
+def serve(api_key=None, queue_size=4, with_block=False):
     """Yields (address, the diffusion stub, whose `inputs` list every pass)."""
     diffusion, ar = Stub(265, probabilities), random_objective("ar", 265, seq_len=512)
     diffusion.chat_defaults = {"order": "ancestral", "steps": 4}
     scripted_ar(ar, wanted_text)
+    block = random_objective("block", 265, seq_len=512)
+    block.reader = lambda jobs: nullcontext(drafts_with_a_slip)
     engines = [
         Engine("diffusion", diffusion, BYTES, True, ["<i>An example</i>"]),
         Engine("ar", ar, BYTES, True),
         Engine("base/diffusion", diffusion, BYTES, False),
+        *([Engine("block", block, BYTES, True)] * with_block),
     ]
     pool = Pool([Worker(0, torch.device("cpu"), {engine.name: engine for engine in engines})], queue_size)
     app = make_app(Service(pool, {"temperature": 0.8, "top_k": 50, "max_tokens": 400}), api_key)

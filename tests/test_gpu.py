@@ -7,7 +7,11 @@ import torch
 from helpers import CPU, one_step, random_objective, torchrun
 
 from nanochat import runtime
-from nanochat.model import speedups
+from nanochat.model import backends, graphs, speedups
+from nanochat.model.config import GPTConfig
+from nanochat.model.gpt import GPT
+from nanochat.objectives import OBJECTIVES
+from nanochat.objectives.base import Noise
 from nanochat.objectives.decoding import Job
 from nanochat.objectives.sampling import Sampling
 from nanochat.objectives.scoring import Scoring, Span
@@ -59,6 +63,37 @@ def test_nccl(name, ranks):
     # Every rank gets the same rows, so their mean is one process's.
     losses = json.loads(torchrun(ranks, __file__, name).stdout.splitlines()[-1])
     assert losses == pytest.approx(losses_of_four_steps(name, CPU, False), rel=0.02)
+
+
+def test_attention_kernels_follow_plain_sdpa(name):
+    objective = random_objective(name, 64, 512, pattern="S", runtime=Runtime(torch.device("cuda"), torch.bfloat16))
+    said = []
+    chosen = backends.choose(objective.model, objective.causal, True, said.append)  # forward and backward, inside
+    assert said == [] and "FlexAttention" in chosen and "flash" in backends.time_sdpa(objective.model, objective.causal)
+
+
+def test_fp8_follows_bf16(name):
+    pytest.importorskip("torchao", reason="needs the fp8 extra")
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a card with fp8")
+    kind, where = OBJECTIVES[name], Runtime(torch.device("cuda"), torch.bfloat16)
+    model = GPT(GPTConfig(512, 256, 2, 2, 2, 128, "L", kind.extra_tokens), where.device, where.dtype).initialize(0)
+    batch, gradients = kind(model).training_batch(ROWS, Noise(0, 0, 0, 4)), []
+    for each in (model, speedups.fp8_twin(model, "tensorwise", compiled=True)):
+        model.zero_grad()
+        kind(each).loss(batch, torch.ones((), device=where.device))
+        gradients.append(model.lm_head.weight.grad)
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+def test_graphs_give_the_tokens_of_plain_passes(name, monkeypatch):
+    sampling = Sampling(mode="speculative")
+    jobs = [Job(ROWS[0, :length].tolist(), 20 + length % 7, sampling) for length in (3, 100, 245)]
+    graphed = random_objective(name, 64, 256, pattern="S", runtime=Runtime(torch.device("cuda")))
+    results = [[update.tokens for update in graphed.generate(jobs)] for _ in range(2)]
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ())
+    plain = random_objective(name, 64, 256, pattern="S", runtime=Runtime(torch.device("cuda")))
+    assert results == [[update.tokens for update in plain.generate(jobs)]] * 2
 
 
 def test_decoding_follows_the_cpu(name):

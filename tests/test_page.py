@@ -202,3 +202,25 @@ def test_rewriting_in_a_code_block_keeps_its_fence(page):
     page.locator(".text pre span").first.dblclick()
     page.click(".rewrite")
     expect(page.locator(".text pre")).to_have_text("## cd")
+
+
+def test_a_block_models_drafts_are_accepted_or_struck_out(browser):
+    with serve(with_block=True) as (address, _), browser.new_context() as context:
+        page = context.new_page()
+        page.goto(address)
+        expect(page.locator("#mode")).to_be_hidden()
+        page.select_option("#model", "block")
+        page.select_option("#versus", "")
+        expect(page.locator("#order")).to_be_hidden()
+        send(page, "one three")
+        expect(page.locator(".text")).to_have_text("one three")
+        page.locator(".replay input").fill("1")
+        assert "".join(page.locator(".drafted").all_text_contents()) == "ne th?e"
+        page.locator(".replay input").fill("2")
+        expect(page.locator(".text del")).to_have_text("?e")
+        assert "".join(page.locator(".written").all_text_contents()) == "one thr"
+        page.select_option("#mode", "causal")
+        page.click(".regenerate")
+        expect(page.locator(".stats")).to_contain_text("9 tokens in 10 forward passes")
+        page.select_option("#mode", "diffusion")
+        expect(page.locator("#order")).to_be_visible()
