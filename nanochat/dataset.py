@@ -31,7 +31,7 @@ def download(path: Path) -> None:
     """The hub's client goes on where a transfer broke, and checks the size. The SHA-256 is checked here."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    incoming = path.parent / ".incoming"
+    incoming = path.parent / shards.INCOMING
     incoming.mkdir(parents=True, exist_ok=True)
 
     def attempt() -> None:

@@ -4,6 +4,9 @@ python -m scripts.base_train --depth=12 --objective=diffusion
 torchrun --standalone --nproc-per-node=8 -m scripts.base_train -- --config=node
 """
 
+import sys
+from dataclasses import replace
+
 from nanochat import runtime
 from nanochat.errors import command
 from nanochat.flags import Parser
@@ -22,7 +25,15 @@ def parse(argv: list[str] | None) -> Settings:
     parser = build_parser()
     if parent := build_parser().parse(argv).init_from:
         parser.set_defaults(**shape_flags(catalog.find(parent)))
-    return Settings.from_flags(parser.parse(argv))
+    settings = Settings.from_flags(parser.parse(argv))
+    # The first horizon that is set counts, so one on the command line must clear those before it in a config.
+    typed = build_parser()
+    typed.set_defaults(num_iterations=None, target_flops=None, target_param_data_ratio=None)
+    given, _ = typed.parse_known_args([word for word in (sys.argv[1:] if argv is None else argv) if word != "--"])
+    by_ratio, by_flops = ((value or 0) > 0 for value in (given.target_param_data_ratio, given.target_flops))
+    if by_ratio and given.target_flops is None:
+        settings = replace(settings, target_flops=-1.0)
+    return replace(settings, num_iterations=-1) if (by_ratio or by_flops) and given.num_iterations is None else settings
 
 
 @command

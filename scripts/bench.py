@@ -8,6 +8,7 @@ know, such as --depth or --fp8, are base_train's.
 """
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,14 @@ def build_parser() -> Parser:
     parser = Parser("bench", __doc__, config_flag=False)
     add = parser.add_argument
     add("--config", metavar="FILE_OR_PRESET", help="by default gpu on a CUDA card, else laptop")
-    add("--objectives", type=comma_list, default=",".join(OBJECTIVES), metavar="A,B", help="the objectives to measure")
+    add(
+        "--objectives",
+        "--objective",
+        type=comma_list,
+        default=",".join(OBJECTIVES),
+        metavar="A,B",
+        help="the objectives to measure",
+    )
     add("--parts", type=comma_list, default=",".join(PARTS), metavar="A,B", help="what to measure")
     add("--max-per-task", type=positive, default=2, help="CORE items a task")
     infer_bench.add_size_flags(parser, "32,1024", 64, "1,8")
@@ -53,11 +61,13 @@ def untrained(plan: Plan, this: Runtime) -> Objective:
 
 def train(plan: Plan, args: argparse.Namespace, this: Runtime) -> dict[str, Any]:
     torch.compiler.reset()
+    gc.collect()  # or the last objective's weights would count towards this one's peak
     objective = untrained(plan, this)
     result = speed.training(objective, plan, args.repeats, this)
     result["projected_seconds"] = plan.flops / result["budget_flops_a_second"]
     mfu = f", MFU {result['mfu']:.1%}" if result["mfu"] else ""
-    memory = f", peak memory {result['peak_bytes'] / 2**30:.2f} GiB" if result["peak_bytes"] else ""
+    peak = "peak memory" if this.device.type == "cuda" else "the process's peak memory so far"
+    memory = f", {peak} {result['peak_bytes'] / 2**30:.2f} GiB" if result["peak_bytes"] else ""
     this.print(
         f"Training: {speed.show(result['tokens_a_second'])} tokens/s, {speed.show(result['flops_a_second'], '.3g')} "
         f"FLOP/s{mfu}{memory}, after {units.duration(result['warm_up_seconds'])} of compiling and warming up\n"
@@ -85,7 +95,8 @@ def infer(plan: Plan, tokenizer: Tokenizer | None, args: argparse.Namespace, thi
         result["core_items_a_second"] = speed.scoring(
             objective, tokenizer, bundle, args.max_per_task, args.repeats, this
         )
-        this.print(f"{bundle.score_name}: {speed.show(result['core_items_a_second'], '.1f')} items/s")
+        name = bundle.score_name + ", the denoiser" * bool(objective.causal_stream)
+        this.print(f"{name}: {speed.show(result['core_items_a_second'], '.1f')} items/s")
     elif "core" in args.parts:
         this.print("CORE is left out: it needs a tokenizer, and the tasks in the base directory or as --eval-bundle.")
     if "decode" in args.parts:

@@ -46,12 +46,21 @@ def evaluate(saved: Checkpoint, args: argparse.Namespace, this: Runtime) -> dict
     names = args.task_name.split("|") if args.task_name else () if args.data else chat.CHATCORE
     chosen = [exams.standard(name, args.max_problems) for name in names]
     chosen += [exams.own([file], args.max_problems) for file in args.data or ()]
+    if len({exam.name for exam in chosen}) < len(chosen):
+        raise UserError(
+            f"Two tasks have one name: {', '.join(exam.name for exam in chosen)}. Drop one, or rename a file."
+        )
     if "HumanEval" in names and not sandbox.isolation():
         this.print("This system gives no way to deny HumanEval's programs the network. See docs/evaluation.md.")
     model = subject.identity(saved)
     report = {"objective": saved.objective, **chat.report(engine, model, chosen, how, this)}
     if this.rank == 0:
-        store.record(model, "chat", [report["decoding"], [(e.name, len(e.problems)) for e in chosen]], report)
+        store.record(
+            model,
+            "chat",
+            [report["decoding"], [(name, task["problems_sha256"]) for name, task in report["tasks"].items()]],
+            report,
+        )
     return report
 
 

@@ -43,8 +43,6 @@ def score(
     work = [
         evaluation.Evaluation(each, args, bundle, args.only != "tasks", this) for each in sum(subjects.values(), [])
     ]
-    if len({each.subject.name for each in work}) < len(work):
-        raise UserError("Two of these models go by one name. Name each once, or rename an export's folder.")
     this.print("Estimated cost:")
     for each in work:
         this.print(f"  {each.estimate()}")
@@ -70,6 +68,8 @@ def main(argv: list[str] | None) -> None:
     if not names or len(set(names)) < len(names):
         raise UserError("Name each model once, as in `compare d12 diffusion-d12`.")
     models = {tag: catalog.find(tag) for tag in args.tags}
+    if len({saved.name for saved in models.values()}) < len(models):
+        raise UserError("Two of these models go by one name. Name each once, or rename an export's folder.")
     chatting = {name: saved for name, saved in models.items() if saved.source != "base" and args.only in (None, "chat")}
     if args.only == "chat" and len(chatting) < len(names):
         raise UserError("--only=chat is for chat models. Name them as sft/TAG or rl/TAG.")

@@ -48,6 +48,10 @@ def report_epochs(train_bytes: int, presets: list[str]) -> None:
 
 def report(counts: dict[str, Any]) -> None:
     print(f"Read {counts['documents']} document(s), and skipped {counts['empty']} of them as empty")
+    if "validation_file" in counts:
+        print(
+            f"These are shards, so {counts['validation_file']} is validation. Copies of its documents count as empty."
+        )
     for split in ("train", "val"):
         print(f"{split}: {counts[split]['pieces']} pieces, {units.count(counts[split]['bytes'])} bytes")
     if not counts["whole_documents"]:

@@ -73,6 +73,7 @@ def table(results: dict[str, list[dict[str, Any]]]) -> Table:
 
     header = ["decoding", "rows", "prompt", "new", "first token, ms", "tokens a second", "tokens a pass"]
     note = "Medians and ranges, after one untimed run. Tokens a second are of all rows, and include reading the prompt."
+    note += " End tokens do not stop a row, and filler or loops are easy to predict, which flatters tokens a pass."
     return Table(header, [[row(name, r) for r in each] for name, each in results.items()], [note])
 
 

@@ -102,7 +102,7 @@ class Pipeline:
         flags, recipes = self._run_flags(objective) + self.train_tasks, OBJECTIVES[objective].recipes
         if self.args.recipe == "best" and OBJECTIVES[objective].loss_is_bound:
             flags += ["--recipe=best"] * (recipes["best"] != recipes["plain"])
-            flags += ["--num-iterations=-1", f"--target-flops={self._plan(DEFAULT_OBJECTIVE).flops}"]
+            flags += [f"--target-flops={self._plan(DEFAULT_OBJECTIVE).flops}"]
         hopper = self.card.device.type == "cuda" and is_hopper()
         return flags + ["--fp8"] * bool(self.args.fp8_on_hopper and hopper and importlib.util.find_spec("torchao"))
 

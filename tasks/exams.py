@@ -1,6 +1,7 @@
 """Questions with a right answer: the five tasks of ChatCORE, and the user's own."""
 
 import re
+from decimal import Context, Decimal
 from pathlib import Path
 
 from nanochat.data.conversation import Message, with_calls
@@ -10,7 +11,7 @@ from nanochat.evals.chat import CHATCORE, Exam, Problem
 from tasks import custom
 from tasks.standard import Task
 
-NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
+NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[/:]\d+)*"  # fractions and times too
 REPLY = "\0"  # where a reply's code goes in a HumanEval program
 
 
@@ -28,7 +29,10 @@ def marked_number(text: str) -> str | None:
 def last_number(text: str) -> str:
     """Outside any calculator call. A text with no number stands for itself."""
     numbers = re.findall(NUMBER, re.sub(r"<<.*?(>>|$)", " ", text, flags=re.DOTALL))
-    return numbers[-1].replace(",", "") if numbers else text.strip()
+    if not numbers:
+        return text.strip()
+    number = numbers[-1].replace(",", "")
+    return number if re.search("[/:]", number) else f"{Decimal(number).normalize(Context(prec=len(number))):f}"
 
 
 def code_of(reply: str) -> str:

@@ -134,12 +134,12 @@ def test_a_uniform_model_has_the_stated_losses(weight):
 
 
 @SHIFTS
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("stride", [1, 2, 3])
 def test_chain_masks_to_the_blocks_end(shift, stride):
     objective, tokens = block_model(shift, seq_len=8), ROW[0].tolist()
     steps = []
     for i in range(3, 13):
-        start, shown = i - (i - 3) % 4, i - (i - 3) % stride
+        start, shown = i - (i - 3) % 4, i - (i - 3) % 4 % stride
         block = (tokens[start:shown] + [objective.mask_id] * 4)[:4]
         steps.append(two_stream_log_prob(objective, tokens[:start], block, i - start)[tokens[i]].item())
     scoring, whole = Scoring(stride=stride), Span(np.array(tokens[:13]), 3)
@@ -244,9 +244,9 @@ def test_a_bare_diffusion_run_is_plain_mdlm_and_flags_beat_a_recipe():
 
 @pytest.mark.parametrize("name", ["diffusion", "block"])
 def test_the_budget_and_the_ar_share_are_in_flops(name):
-    plan = make_plan(settings_of(f"--objective={name}", "--depth=12", "--ar-share=0.3", "--target-flops=1e18"), 32768)
+    plan = make_plan(settings_of(f"--objective={name}", "--depth=12", "--ar-share=0.6", "--target-flops=1e18"), 32768)
     ar_flops = sum(map(plan.ar_rows, range(plan.steps))) * 2048 * plan.config.flops_per_token()
-    assert plan.flops == approx(1e18, rel=0.001) and ar_flops / plan.flops == approx(0.3, abs=0.003)
+    assert plan.flops == approx(1e18, rel=0.001) and ar_flops / plan.flops == approx(0.6, abs=0.003)
     assert plan.ar_rows(0) == plan.rows > plan.ar_rows(plan.steps - 1) and bool(plan.later_ar_rows) == (name != "block")
 
 
@@ -272,6 +272,8 @@ def test_the_device_batch_does_not_change_which_rows_are_ar(small):
         return sorted((batch.causal, row) for batch in run.prepare(0).batches for row in batch.inputs.tolist())
 
     assert rows(1) == rows(8) and sum(causal for causal, _ in rows(1)) == 3
+    large = tiny_run("--objective=diffusion", "--recipe=best", "--total-batch-size=8192", "--device-batch-size=16")
+    assert sorted((b.causal, len(b.inputs)) for b in large.prepare(0).batches) == [(False, 16)] * 8 + [(True, 16)] * 8
 
 
 def test_a_converted_model_starts_as_its_parent_and_inherits_its_flops(small, tmp_path, capsys):

@@ -57,6 +57,9 @@ def test_answers_are_read_as_stated():
         "<<3+4",
         "no",
     ]
+    same = [("10.0", "10"), ("$2.50", "2.5"), ("1,000.", "1000"), (".5", "0.5"), ("3-4", "4")]
+    different = [("1/4", "3/4"), ("11:30", "2:30"), (".5", "5"), ("-3", "3"), ("1" * 40, "1" * 39 + "2")]
+    assert [exams.last_number(a) == exams.last_number(b) for a, b in same + different] == [True] * 5 + [False] * 5
     assert exams.code_of("Here:\n```python\nx = 1\n```\n```\ny\n```") == "x = 1" == exams.code_of(" x = 1\n")
 
 

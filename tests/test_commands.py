@@ -63,6 +63,10 @@ def gpus(monkeypatch):
 def test_flags_beat_an_objectives_table_which_beats_the_commands(config):
     steps = [[], ["--objective=diffusion"], ["--num-iterations", "9", "--objective=diffusion"]]
     assert [settings_of(*flags, f"--config={config}").num_iterations for flags in steps] == [3, 6, 9]
+    assert make_plan(settings_of("--config=laptop", "--target-flops=1.5e13"), 4096).flops == pytest.approx(
+        1.5e13, rel=0.01
+    )
+    assert settings_of("--config=laptop", "--target-param-data-ratio=12").num_iterations == -1
     config.write_text("[base_train]\r\nobjective = 'diffusion'\r\ndiffusion.head_dim = 8\r\n", encoding="utf-8-sig")
     assert settings_of(f"--config={config}").head_dim == 8
 

@@ -155,7 +155,7 @@ def test_a_few_text_files_give_disjoint_splits_with_nothing_lost(tmp_path, capsy
 
 
 def test_every_format_and_every_way_of_saving_it_gives_the_same_shards(tmp_path, monkeypatch):
-    texts = [f'Número {i}, "quoted";\ttabbed\nand a second line' for i in range(40)]
+    texts = [f'Número {i}, "quoted";\ttabbed\t\nand a second line' for i in range(40)]
     rows = [{"id": i, "Text": text} for i, text in enumerate(texts)]
 
     def table(separator):
@@ -232,7 +232,7 @@ def test_a_document_and_its_copies_stay_on_one_side(tmp_path):
 
 def test_shards_keep_their_split_and_are_never_overwritten(tmp_path, monkeypatch):
     monkeypatch.setattr(importer, "SHARD_CHARS", 4)
-    write_shards(tmp_path / "mine", ["aa", "bb", "cc"], ["dd", "ee"], ["vv", "ww", "xx"])
+    write_shards(tmp_path / "mine", ["aa", "bb", "cc"], ["dd", "ee", "vv"], ["vv", "ww", "xx"])
     data_import.main([str(tmp_path / "mine")])
     before = imported()
     assert list(map(sorted, before)) == [["aa", "bb", "cc", "dd", "ee"], ["vv", "ww", "xx"]]
@@ -264,6 +264,8 @@ def test_shards_keep_their_split_and_are_never_overwritten(tmp_path, monkeypatch
         ("a.csv", b"id,text\n1,a\n2,b, c", "line 3 has 3 column"),
         ("a.csv", b'text\n"open\nmore', "line 3: unexpected end"),
         ("a.csv", b"text,text\na,b", "more than one field"),
+        ("a.tsv", b'id\ttext\n1\t"Go, he said\n2\tand went"', "line 3 ends a quoted text"),
+        ("a.json", b'[{"id": 18446744073709551615, "text": "\\ude00"}]', "line 1 is not JSON .*utf-8"),
         ("a.tsv", b"id,text\n1,a", "with tabs"),
     ],
 )

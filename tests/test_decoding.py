@@ -49,7 +49,7 @@ def shapes(request, monkeypatch):
 def test_the_cache_gives_the_uncached_output_however_it_is_fed(shapes):
     model, rng = random_objective("ar", seq_len=8, kv_heads=1).model, np.random.default_rng(0)
     texts, cache, lengths = rng.integers(11, size=(3, 120)).tolist(), KVCache(model, 3, 120), np.zeros(3, int)
-    cache.start(3)
+    cache.start([text[:1] for text in texts])
     for step in range(28):  # one token or several, from a first input of one token to far past the windows
         if step in (12, 20):
             cache.keep(kept := [0, 2] if step == 12 else [1])
@@ -78,6 +78,7 @@ def test_shapes_rounded_up_for_graphs_change_no_token(name, monkeypatch):
 def test_batch_neighbours_change_nothing(name, options, temperature):
     objective, sampling = random_objective(name, seq_len=64), Sampling(temperature, block=4, **options)
     jobs = [Job([1, 2, 3], 11, sampling, stop=[7]), Job(list(range(10)) * 2, 6, sampling), Job([5], 9, sampling)]
+    jobs = [*jobs[:2], replace(jobs[0], sampling=replace(sampling, seed=1))] if temperature else jobs  # a shared prompt
     together = [(update.tokens, update.passes) for update in objective.generate(jobs)]
     assert together == [(update.tokens, update.passes) for job in jobs for update in objective.generate([job])]
 

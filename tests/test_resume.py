@@ -21,10 +21,10 @@ from helpers import CPU, ROOT, TINY, metrics, random_objective, settings_of, tin
 from nanochat.data import shards, world_chat
 from nanochat.data.loader import Loader
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.errors import Stopped
+from nanochat.errors import Stopped, UserError
 from nanochat.evals import bpb
 from nanochat.runtime import Runtime
-from nanochat.train import catalog, checkpoint
+from nanochat.train import catalog, checkpoint, folder
 from nanochat.train.chat_loader import ChatLoader
 from nanochat.train.plan import make_plan
 from scripts import chat_sft
@@ -187,6 +187,29 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(small, monkeypatch, victim
     assert outcome(small, "d2") == outcome(small, "whole")
 
 
+def test_weights_that_were_saved_for_good_outlive_their_optimizer_files(small, monkeypatch):
+    train("--save-every=1")
+    saved = [catalog.find(step=step) for step in (3, 4)]
+    for each in saved:
+        each.optimizer_path(0).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", None)
+        train("--resume")  # it is finished
+    saved[1].delete()
+    before = saved[0].model_path.stat()
+    train("--resume", "--save-every=1")
+    assert saved[0].model_path.stat().st_mtime_ns == before.st_mtime_ns and catalog.find().step == 4
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with pytest.raises(SystemExit, match="delete this very run each time"):
+        train("--overwrite")
+
+
+def test_a_rank_that_does_not_see_the_folder_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "SHARING_SECONDS", 0)
+    with pytest.raises(UserError, match="shared filesystem"):
+        folder.check_shared(tmp_path, Runtime(rank=1))  # for which no rank 0 has left a sign
+
+
 def test_a_checkpoint_that_would_run_code_is_refused(small):
     class Maker:
         def __reduce__(self):
@@ -194,7 +217,7 @@ def test_a_checkpoint_that_would_run_code_is_refused(small):
 
     train()
     torch.save({"x": Maker()}, catalog.find().model_path)
-    with pytest.raises(Exception, match="holds more than tensors"):
+    with pytest.raises(UserError, match="holds more than tensors"):
         catalog.find().load(CPU)
     assert not (small / "made").exists()
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -52,7 +53,9 @@ def import_sources(sources: list[Source], field: str, max_chars: int, limit: int
     # Files named like nanochat's shards are already split, perhaps with more care than rows alone allow.
     if len(sources) > 1 and all(re.fullmatch(r"shard_\d+\.parquet", Path(s).name.lower()) for s in sources):
         *train, val = sorted(sources, key=lambda source: Path(source).name.lower())
-        return import_documents(documents(train), max_chars, origin, documents([val]))
+        held_out = set(map(hash, documents([val])))
+        others = (text if hash(text) not in held_out else "" for text in documents(train))
+        return import_documents(others, max_chars, origin, documents([val])) | {"validation_file": str(val)}
     return import_documents(documents(sources), max_chars, origin)
 
 
@@ -82,6 +85,7 @@ def import_documents(
             texts = (piece.text for piece in pieces.shuffled() if held_out(piece) == (split == "val"))
             _write_shards(folder, texts, min(1024, max(1, counts[split]["pieces"] // ROW_GROUPS)), shard_chars)
         write_json(folder / shards.ORIGIN_FILE, {"origin": origin, "counts": counts})
+        shutil.rmtree(shards.write_dir() / shards.INCOMING, ignore_errors=True)  # of a download that failed
         folder.rename(shards.write_dir())  # fails, rather than replaces, if that has files
     return counts
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import lzma
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,9 @@ def list_files(paths: list[str]) -> tuple[list[Path], list[Path]]:
     for path in (Path(each) for each in paths if not each.startswith(HUB)):
         if path.is_dir():
             visible = (p for p in path.rglob("*") if not any(x.startswith(".") for x in p.relative_to(path).parts))
-            inside = sorted(p for p in visible if p.is_file())
+            inside = sorted(
+                p for p in visible if p.is_file() or p.is_symlink()
+            )  # a linked folder is reported as skipped
             if not any(kind(p) in TEXT + TABLES for p in inside):
                 raise UserError(f"There is nothing to import in {path}. Give files ending in {KINDS}.")
             found += inside
@@ -125,7 +128,7 @@ def _json_items(path: Path) -> Rows:
         for line in _lines(path, 2**16):
             if parser is None and line.strip():
                 prefix = "item" if line.lstrip().startswith("[") else ""
-                parser = ijson.items_coro(events, prefix, multiple_values=True, use_float=True)
+                parser = ijson.items_coro(events, prefix, multiple_values=True)
             if parser:
                 parser.send(line.encode())
             for record in events:
@@ -135,7 +138,7 @@ def _json_items(path: Path) -> Rows:
             line_number += line.endswith("\n")
         if parser:
             parser.close()
-    except ijson.JSONError as error:
+    except (ijson.JSONError, UnicodeDecodeError) as error:
         cause = str(error).splitlines()[0].strip()
         raise UserError(f"{path}, line {line_number} is not JSON ({cause}). Write an array of objects.") from error
 
@@ -156,9 +159,17 @@ def _separated_rows(path: Path, field: str, cure: str) -> Rows:
             where = f"{path}, line {reader.line_num}"
             if len(row) != len(header):
                 raise UserError(f"{where} has {len(row)} column(s), and the first line {len(header)}. {advice}")
+            # Many programs write TSV with no quoting, where a text's own quotes would join rows together.
+            if separator == "\t" and len(row) > 1 and _holds_rows(row[column], len(row)):
+                raise UserError(f"{where} ends a quoted text that seems to hold several rows. Use CSV or JSONL.")
             yield where, row[column]
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. {advice}") from error
+
+
+def _holds_rows(text: str, columns: int) -> bool:
+    """Whether there is a row's worth of tabs for each line break."""
+    return "\n" in text and text.count("\t") == (columns - 1) * len(re.findall(r"\n+", text))
 
 
 def _parquet_rows(path: Path, field: str, cure: str) -> Rows:

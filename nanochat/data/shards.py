@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from nanochat.errors import UserError
 from nanochat.files import base_dir
 
+INCOMING = ".incoming"  # where downloads wait until they are verified
 ORIGIN_FILE = "origin.json"  # written by imports, so that they are known again
 
 

@@ -135,9 +135,13 @@ def report(engine: Engine, model: str, exams: list[Exam], how: Method, runtime: 
     """The object that `chat_eval --json` writes. `model` identifies the weights, so that results can be reused."""
     tasks, decoding = {}, describe(engine, how)
     for exam in exams:
-        entry = Entry({"model": model, "problems": json_digest(exam.problems), "decoding": decoding}, runtime)
+        digest = json_digest(exam.problems)
+        entry = Entry({"model": model, "problems": digest, "decoding": decoding}, runtime)
         results = entry.get(partial(take, engine, exam, how, runtime))
-        tasks[exam.name] = summarize(exam, results, engine.context) | {"items_file": str(entry.path)}
+        tasks[exam.name] = summarize(exam, results, engine.context) | {
+            "problems_sha256": digest,
+            "items_file": str(entry.path),
+        }
         runtime.print(f"{engine.name}: {exam.name}, accuracy {tasks[exam.name]['accuracy']:.4f} of {len(results)}")
     choices = "causal stream" if engine.objective.causal_stream else engine.objective.describe(Scoring("chain"))
     facts = {"recipe": engine.objective.title, "decoding": decoding, "choices": choices}

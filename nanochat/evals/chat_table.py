@@ -14,7 +14,7 @@ def standard_error(accuracy: float, n: int) -> float:
     return math.sqrt(wary * (1 - wary) / n)
 
 
-def _way(decoding: dict[str, Any]) -> str:
+def way(decoding: dict[str, Any]) -> str:
     named = [str(decoding[key]) for key in ("mode", "order") if key in decoding]
     named += [f"{key} {decoding[key]}" for key in ("block", "steps", "refine") if decoding.get(key)]
     named += [f"t {decoding['temperature']:g}"] + [f"best of {decoding['samples']}"] * (decoding["samples"] > 1)
@@ -29,16 +29,21 @@ def _chatcore(report: Report) -> str:
     return f"{report['chatcore']:.4f} ± {error:.4f}"
 
 
+def rows(reports: list[Report]) -> dict[tuple[str, int, str], list[Report]]:
+    """For each set of problems, every report's figures on it, or none."""
+    keyed = [{(name, task["n"], task["problems_sha256"]): task for name, task in r["tasks"].items()} for r in reports]
+    return {key: [each.get(key, {}) for each in keyed] for tasks in keyed for key in tasks}
+
+
 def make_table(columns: list[tuple[str, Report]]) -> Table:
     reports = [report for _, report in columns]
     heading = [
         ["recipe", "", *(r["recipe"] for r in reports)],
-        ["decoding", "", *(_way(r["decoding"]) for r in reports)],
+        ["decoding", "", *(way(r["decoding"]) for r in reports)],
     ]
     heading += [["most tokens", "", *(str(r["decoding"]["max_tokens"]) for r in reports)]]
     scores, speeds, over = [], [], []
-    for name, n in dict.fromkeys((name, task["n"]) for r in reports for name, task in r["tasks"].items()):
-        cells: list[Report] = [task if (task := r["tasks"].get(name)) and task["n"] == n else {} for r in reports]
+    for (name, n, _), cells in rows(reports).items():
         shown = (f"{c['accuracy']:.4f} ± {standard_error(c['accuracy'], n):.4f}" if c else "" for c in cells)
         scores.append([name, str(n), *shown])
         over += [name] * any(cell.get("over_context") for cell in cells)
@@ -48,5 +53,6 @@ def make_table(columns: list[tuple[str, Report]]) -> Table:
         scores.append(["ChatCORE", "", *map(_chatcore, reports)])
         heading.append(["choices by", "", *(report["choices"] for report in reports)])
     notes = ["Accuracies, ± one standard error. ChatCORE is the mean of five, centred so that 0 is guessing."]
+    notes += ["Tokens a pass counts those returned: the calculator's too, and not the end token."] * bool(speeds)
     notes += [f"Some prompts are longer than the training context in: {', '.join(over)}."] * bool(over)
     return Table(["", "problems", *(name for name, _ in columns)], [heading, scores, *[speeds] * bool(speeds)], notes)

@@ -50,6 +50,26 @@ def _figure(svg: str, name: str) -> str:
     return f"<figure>{svg}<figcaption>{link}Save as SVG</a></figcaption></figure>"
 
 
+def _verdict(what: str, first: str, other: str, lead: float, margin: float) -> str:
+    (winner, loser), size = (other, first) if lead > 0 else (first, other), f"{abs(lead):.4f} ± {margin:.4f}"
+    if abs(lead) > margin:
+        return f"{what}, {winner} beats {loser} by {size}: more than noise."
+    return f"{what}, {first} and {other} cannot be told apart: the gap of {size} could be noise."
+
+
+def chat_verdicts(chats: list[tuple[str, Report]]) -> list[str]:
+    """For each task, its two best models, each by its best way of decoding."""
+    lines = []
+    for (task, n, _), cells in chat_table.rows([report for _, report in chats]).items():
+        scores = sorted((cell["accuracy"], name) for (name, _), cell in zip(chats, cells, strict=True) if cell)
+        *_, (second, a), (first, b) = [(0, "")] + sorted(
+            (s, name) for name, s in {name: s for s, name in scores}.items()
+        )
+        error = math.hypot(chat_table.standard_error(first, n), chat_table.standard_error(second, n))
+        lines += [_verdict(f"Of the best two at {task}", a, b, first - second, Z_95 * error)] if a else []
+    return lines
+
+
 def verdicts(reports: dict[str, Report]) -> list[str]:
     """In words, for each model against the first."""
     (first, base), *others = reports.items()
@@ -64,14 +84,7 @@ def verdicts(reports: dict[str, Report]) -> list[str]:
             claims.append(
                 ("At predicting text (left-to-right bpb)", base["bpb"]["chain"] - report["bpb"]["chain"], Z_95 * error)
             )
-        for what, lead, margin in claims:
-            winner, loser = (name, first) if lead > 0 else (first, name)
-            size = f"{abs(lead):.4f} ± {margin:.4f}"
-            lines.append(
-                f"{what}, {winner} beats {loser} by {size}: more than noise."
-                if abs(lead) > margin
-                else f"{what}, {first} and {name} cannot be told apart: the gap of {size} could be noise."
-            )
+        lines += [_verdict(what, first, name, lead, margin) for what, lead, margin in claims]
         if base.get("training_flops") and report.get("training_flops"):
             lines.append(
                 f"{name} had {report['training_flops'] / base['training_flops']:.2f} times {first}'s training FLOPs."
@@ -189,10 +202,10 @@ def html(contents: Contents) -> str:
     family, reports = contents.family, contents.reports
     names = {saved.name: subject.identity(saved) for saved in family}
     chats = [(name, report) for name, identity in names.items() for report in store.recorded(identity, "chat")]
-    outcome = [f"<ul>{''.join(_tag('li', line) for line in verdicts(reports))}</ul>"] if len(reports) > 1 else []
-    caveat = (
-        "± is a 95% interval for the choice of test items; bpb's is unpaired, and so wide. Other seeds would add noise."
-    )
+    lines = (verdicts(reports) if len(reports) > 1 else []) + chat_verdicts(chats)
+    outcome = [f"<ul>{''.join(_tag('li', line) for line in lines)}</ul>"] if lines else []
+    caveat = "± is a 95% interval for the choice of test items; those of bpb and chat are unpaired, and so wide. "
+    caveat += "Other training seeds would add noise."
     sections = {
         "Which model won": outcome and [*outcome, _note(caveat)],
         "Validation during training": _curves(contents.models),

@@ -1,5 +1,6 @@
 """Speed, as the median and range of repeats. The first ones, which compile and fill caches, are timed apart."""
 
+import os
 import statistics
 import sys
 import time
@@ -140,4 +141,9 @@ def saved_speed(home: Path, plan: Plan, device_name: str, ranks: int) -> Path:
     """Where `bench` leaves the training speed of this shape on this hardware, for the speedrun's plan."""
     config, settings = plan.config, plan.settings
     shape = [config.n_layer, config.n_embd, config.n_head, config.windows, plan.batch_size]
-    return home / "bench" / f"{json_digest([settings.objective, shape, settings.fp8, device_name, ranks])[:16]}.json"
+    how = [settings.fp8, settings.no_compile, settings.device_batch_size, os.environ.get("NANOCHAT_DTYPE")]
+    return (
+        home
+        / "bench"
+        / f"{json_digest([settings.objective, plan.recipe.block_size, shape, how, device_name, ranks])[:16]}.json"
+    )

@@ -47,10 +47,15 @@ class Entry:
 
 def record(model: str, kind: str, settings: Any, figures: Any) -> None:
     """Keep a command's figures under the model's identity, for its report and its model card."""
-    write_json(base_dir() / "scores" / model[:24] / f"{kind}-{json_digest(settings)[:12]}.json", figures)
+    write_json(
+        base_dir() / "scores" / model[:24] / f"{kind}-{code_digest()[:12]}-{json_digest(settings)[:12]}.json", figures
+    )
 
 
 def recorded(model: str, kind: str) -> list[Any]:
-    """Oldest first."""
-    paths = sorted((base_dir() / "scores" / model[:24]).glob(f"{kind}-*.json"), key=lambda path: path.stat().st_mtime)
+    """By the present code, oldest first."""
+    paths = sorted(
+        (base_dir() / "scores" / model[:24]).glob(f"{kind}-{code_digest()[:12]}-*.json"),
+        key=lambda path: path.stat().st_mtime,
+    )
     return [json.loads(path.read_bytes()) for path in paths]

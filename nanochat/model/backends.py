@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nanochat.model.attention import Mask, attend
+from nanochat.model.attention import Mask, Sight, attend, sight_layout
 from nanochat.model.gpt import GPT
 from nanochat.runtime import is_hopper
 
@@ -25,39 +25,57 @@ def failure_of(trial: Callable[[], object]) -> str | None:
     return None
 
 
-def _forward_and_backward(model: GPT, mask: Mask, causal: bool, compiled: bool = False, rows: int = 1) -> list[Tensor]:
+def _inputs(model: GPT, rows: int) -> list[Tensor]:
+    """Queries, keys, values and the output's gradient."""
     config, rng = model.config, torch.Generator(model.device).manual_seed(0)
-    shape = (3, rows, config.sequence_len, config.n_head, config.head_dim)
-    qkv = torch.randn(shape, generator=rng, device=model.device, dtype=model.dtype, requires_grad=True)
-    y = (torch.compile(attend, dynamic=False) if compiled else attend)(qkv[0], qkv[1], qkv[2], mask, causal)
-    return [y, torch.autograd.grad(y.sum(), qkv)[0]]
+    shape = (rows, config.sequence_len, config.n_head, config.head_dim)
+    return [
+        torch.randn(shape, generator=rng, device=model.device, dtype=model.dtype, requires_grad=i < 3) for i in range(4)
+    ]
+
+
+def _forward_and_backward(inputs: list[Tensor], mask: Mask, causal: bool, compiled: bool = False) -> list[Tensor]:
+    q, k, v, gradient = inputs
+    y = (torch.compile(attend, dynamic=False) if compiled else attend)(q, k, v, mask, causal)
+    return [y, *torch.autograd.grad(y, (q, k, v), gradient)]
 
 
 def compare_with_sdpa(model: GPT, compiled: bool) -> None:
-    """The kernels that the model now has for training, with its shortest and longest window, both ways and causal."""
-    windows, length = model.config.windows, model.config.sequence_len
+    """The kernels that the model now has for training: its shortest and longest window, and two streams."""
+    windows, length, inputs = model.config.windows, model.config.sequence_len, _inputs(model, 1)
+    layers, cases = {windows.index(min(windows)), len(windows) - 1}, []
     for causal in (True, False):
         fast, plain = (model.layout(length, causal, training=choice).masks for choice in (True, False))
-        for layer in {windows.index(min(windows)), len(windows) - 1}:
-            ours = _forward_and_backward(model, fast[layer], causal, compiled)
-            torch.testing.assert_close(ours, _forward_and_backward(model, plain[layer], causal), atol=0.1, rtol=0.05)
+        cases += [(fast[layer], plain[layer], causal) for layer in layers if fast[layer] is not None]
+    if model.sparse_masks and not model.flash3:
+        index = torch.arange(length, device=model.device)[None]
+        positions = index % -(-length // 2)
+        sight = Sight(positions, (index > positions) * (1 + positions // 8), positions + 1, index)
+        fast, plain = (sight_layout(model.config, sight, model.dtype, sparse).masks for sparse in (True, False))
+        cases.append((fast[0], plain[0], False))
+    for mask, dense, causal in cases:
+        ours, theirs = (
+            _forward_and_backward(inputs, mask, causal, compiled),
+            _forward_and_backward(inputs, dense, causal),
+        )
+        torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0.05)
 
 
 def time_sdpa(model: GPT, causal: bool) -> dict[str, float]:
-    """Median seconds for a full layer, forward and backward, with each of SDPA's kernels that runs here."""
-    results = {}
+    """Seconds for 4 rows in a full layer, forward and backward, with each of SDPA's kernels that runs here."""
+    inputs, results = _inputs(model, 4), {}
+
+    def ten_times() -> float:
+        started = time.perf_counter()
+        for _ in range(10):
+            _forward_and_backward(inputs, None, causal)
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
     for name, backend in SDPA_KERNELS.items():
-        times: list[float] = []
-
-        def measure(times: list[float] = times) -> None:
-            for _ in range(7):
-                started = time.perf_counter()
-                _forward_and_backward(model, None, causal, rows=4)[1].sum().item()
-                times.append(time.perf_counter() - started)
-
         with sdpa_kernel(backend):
-            if failure_of(measure) is None:
-                results[name] = statistics.median(times[2:])
+            if failure_of(ten_times) is None:  # which also warms it up
+                results[name] = statistics.median(ten_times() for _ in range(3)) / 10
     return results
 
 
@@ -78,6 +96,7 @@ def choose(model: GPT, causal: bool, compiled: bool, say: Callable[[str], None])
     name = "SDPA"
     if model.device.type == "cuda" and len(times := time_sdpa(model, causal)) > 1:
         torch.backends.cuda.enable_cudnn_sdp(times["cuDNN"] < times["flash"])
+        torch.backends.cuda.enable_flash_sdp(times["cuDNN"] >= times["flash"])
         name += f" ({min(times, key=times.__getitem__)})"
     if compiled and model.device.type in FLEX_DEVICES:
         model.sparse_masks = True

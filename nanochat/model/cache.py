@@ -1,13 +1,14 @@
 """Keys and values of the tokens read so far, so that causal decoding feeds each token once."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nanochat.model.attention import Layout, Mask, any_shape_kernels, per_layer, rotary
+from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 from nanochat.model.graphs import Graphs, bucket
 
@@ -25,12 +26,18 @@ class Text(Protocol):
     def noisy(self) -> int: ...
 
 
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    positions: list[int]
+    noisy: int = 0
+
+
 class KVCache:
     """Allocated once and written by position. Noisy tokens and rejected drafts are simply overwritten."""
 
     def __init__(self, model: GPT, rows: int, capacity: int):
         config, self.model, self.graphs = model.config, model, Graphs(model.device)
-        self.rows, self.capacity = (bucket(rows), bucket(capacity, 256)) if self.graphs.enabled else (rows, capacity)
+        self.rows, self.capacity = (bucket(rows), round_up(capacity, 256)) if self.graphs.enabled else (rows, capacity)
         # One slot more than the capacity, for padding to be written to.
         shape = (config.n_layer, 2, self.rows, config.n_kv_head, self.capacity + 1, config.head_dim)
         self.store = torch.zeros(shape, device=model.device, dtype=model.dtype)
@@ -38,13 +45,20 @@ class KVCache:
         self.cos, self.sin = rotary(config, self.slots, model.dtype)
         self.known: list[list[int]] = []  # for each row, the clean tokens that the store holds
 
-    def start(self, rows: int) -> None:
-        self.known = [[] for _ in range(rows)]
+    def start(self, prompts: list[list[int]]) -> None:
+        """If some rows have the same prompt, all of it but the last token is read now, and once."""
+        distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        shared = len(distinct) < len(prompts) and min(map(len, prompts)) > 1
+        self.known = [[] for _ in (distinct if shared else prompts)]
+        if shared:
+            self.hidden([_Prompt(list(prompt[:-1]), [len(prompt) - 2]) for prompt in distinct])
+            self.keep([distinct[tuple(prompt)] for prompt in prompts])
 
     def keep(self, rows: list[int]) -> None:
-        """Drop the other rows. These, in rising order, move to the front."""
+        """These become the first rows, and the others are dropped."""
         seen = max(len(self.known[row]) for row in rows)
-        self.store[:, :, : len(rows), :, :seen] = self.store[:, :, rows, :, :seen]
+        for layer in self.store:  # one at a time, since the rows are copied on the way
+            layer[:, : len(rows), :, :seen] = layer[:, rows, :, :seen]
         self.known = [self.known[row] for row in rows]
 
     def hidden(self, texts: Sequence[Text]) -> Tensor:
@@ -55,7 +69,11 @@ class KVCache:
         width = max(len(text.tokens) - start for text, start in zip(texts, starts, strict=True))
         graphed = self.graphs.enabled and width <= WIDEST_GRAPH
         if graphed:
-            rows, seen, width = bucket(rows), bucket(seen, 256), 1 if width == 1 else bucket(width, 16)
+            rows, seen, width = (
+                bucket(rows),
+                min(bucket(seen, 256), self.capacity),
+                1 if width == 1 else bucket(width, 16),
+            )
         # Token, previous token, position, first position not seen, and slot. These values make harmless padding.
         inputs = np.tile(np.array([0, -1, 0, 1, self.capacity])[:, None, None], (1, rows, width))
         for row, (text, start) in enumerate(zip(texts, starts, strict=True)):

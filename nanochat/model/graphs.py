@@ -1,5 +1,6 @@
 """CUDA graphs for decoding: a small pass spends its time launching kernels, and a graph launches them as one."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 GRAPH_DEVICES = ("cuda",)  # where shapes are rounded up to a few sizes
+CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -20,7 +22,7 @@ class Graphs:
         self.device = device
         self.enabled = device.type in GRAPH_DEVICES
         self.captured: dict[tuple[int, ...], tuple[Any, Tensor, Tensor]] = {}
-        self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.pool: Any = None  # of memory, which graphs captured on one stream can share
 
     def call(self, function: Callable[..., Tensor], inputs: Tensor, *sizes: int) -> Tensor:
         if self.device.type != "cuda":
@@ -28,14 +30,17 @@ class Graphs:
         key = (*inputs.shape, *sizes)
         with torch.cuda.device(self.device):
             if key not in self.captured:
-                self.captured[key] = self._capture(function, inputs.to(self.device), sizes)
+                with CAPTURING:
+                    self.captured[key] = self._capture(function, inputs.to(self.device), sizes)
             graph, buffer, result = self.captured[key]
             buffer.copy_(inputs)
             graph.replay()
         return result
 
     def _capture(self, function: Callable[..., Tensor], buffer: Tensor, sizes: tuple[int, ...]) -> Any:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        if self.pool is None:
+            self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream, graph = self.stream, torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(buffer, *sizes)  # libraries set themselves up on first use, which cannot be captured

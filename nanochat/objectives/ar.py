@@ -97,7 +97,7 @@ class Autoregressive(Objective):
             spare = None  # freed first
             spare = KVCache(self.model, len(rows), capacity)
         cache = spare
-        cache.start(len(rows))
+        cache.start([job.prompt for job in jobs])
 
         def read(passes: dict[int, Pass]) -> Tensor:
             if len(passes) < len(rows):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -91,6 +91,7 @@ class Objective(Scorer):
         self.model, self.recipe = model, recipe or self.recipes["plain"]
         self.device = model.device
         self._layouts: dict[tuple[int, bool], Layout] = {}
+        self._last_sight: tuple[Sight, Layout] | None = None
         self._graphs = Graphs(self.device)
 
     @classmethod
@@ -133,8 +134,14 @@ class Objective(Scorer):
 
     def layout(self, batch: Batch) -> Layout:
         if batch.sight is not None:
-            sight = Sight(*(to_device(tensor, self.device) for tensor in batch.sight))
-            return sight_layout(self.model.config, sight, self.model.dtype, self.model.sparse_masks)
+            # The micro-batches of a step often differ only in their tokens, and a mask takes time to make.
+            if not self._last_sight or not all(map(torch.equal, batch.sight[:3], self._last_sight[0][:3])):
+                sight = Sight(*(to_device(tensor, self.device) for tensor in batch.sight))
+                self._last_sight = (
+                    batch.sight,
+                    sight_layout(self.model.config, sight, self.model.dtype, self.model.sparse_masks),
+                )
+            return replace(self._last_sight[1], previous=to_device(batch.sight.previous, self.device))
         key = batch.inputs.size(1), batch.causal
         if key not in self._layouts:
             self._layouts[key] = self.model.layout(*key, training=True)

@@ -160,9 +160,9 @@ class BlockDiffusion(MaskedDiffusion):
     def describe(self, scoring: Scoring) -> str:
         return "chain, to the block's end" if scoring.method == "chain" else super().describe(scoring)
 
-    def _chain_canvas(self, first_mask: int, origin: int) -> range:
-        start = first_mask - (first_mask - origin) % self.size
-        return range(start, start + self.size)
+    def _chain_pass(self, i: int, origin: int, stride: int) -> tuple[int, range]:
+        start = i - (i - origin) % self.size
+        return i - (i - start) % stride, range(start, start + self.size)
 
     def _canvases(self, span: Span) -> list[range]:
         return [range(start, start + self.size) for start in range(span.start, len(span.tokens), self.size)]

@@ -123,12 +123,13 @@ class MaskedDiffusion(Objective):
         """A pass for each token, with everything before it clean and only masks from it on."""
         origin = span.origin or span.start
         for i in range(span.start, len(span.tokens)):
-            first = i - (i - origin) % stride  # of the tokens that are predicted together
-            canvas = self._chain_canvas(first, origin)
+            first, canvas = self._chain_pass(i, origin, stride)
             yield self._query(span, canvas, np.arange(first, canvas.stop), np.array([i]))
 
-    def _chain_canvas(self, first_mask: int, origin: int) -> range:
-        return range(first_mask, first_mask + CHAIN_MASKS)
+    def _chain_pass(self, i: int, origin: int, stride: int) -> tuple[int, range]:
+        """The first of the tokens that are predicted together with token i, and the canvas that they lie in."""
+        first = i - (i - origin) % stride
+        return first, range(first, first + CHAIN_MASKS)
 
     def _canvases(self, span: Span) -> list[range]:
         """The stretches that `bound` noises, each with all before it clean and nothing after it."""

@@ -1,6 +1,8 @@
 """From a model's name to its files."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 from nanochat.errors import UserError, suggest
@@ -46,6 +48,8 @@ def find(
 
     best = max(found, key=preference)
     if step is None or step == -1:
+        if not best.meta.get("finished", True) and os.environ.get("RANK", "0") == "0":
+            print(f"Note: {best.name} has not finished training. This is its step {best.step}.", file=sys.stderr)
         return best
     if not Checkpoint(best.folder, step).is_whole():
         raise UserError(f"{best.tag} has no whole checkpoint at step {step}. Its steps: {saved_steps(best.folder)}.")

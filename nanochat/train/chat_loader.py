@@ -91,6 +91,13 @@ class ChatLoader:
         vars(self).update(before)
         return epochs
 
+    def too_long(self) -> tuple[int, int]:
+        """How many conversations are skipped, and how many others are cut."""
+        limit = min(MAX_TOKENS, self.shape[1] + 1)
+        masks = (render(self.tokenizer, self.conversations[i], None)[1] for i in range(len(self.conversations)))
+        kept = [any(mask[:limit]) for mask in masks if len(mask) > limit]
+        return kept.count(False), kept.count(True)
+
     def _examples(self, number: int) -> list[Example]:
         messages, length = self.conversations[number % len(self.conversations)], self.shape[1]
         # Cut to the row, or it would never leave the pool.

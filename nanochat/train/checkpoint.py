@@ -206,6 +206,11 @@ class Checkpoint:
             raise UserError(f"{self.model_path} does not fit {self.meta_path.name}. Restore both. {error}") from error
         return OBJECTIVES[self.objective](model, Recipe(**self.meta.get("recipe", {})))
 
+    def data_states(self) -> list[dict[str, Any]]:
+        """Each rank's, or none if some file lacks it."""
+        states = [share["data"] for share in map(_load, self.optimizer_paths()) if "data" in share]
+        return states if len(states) == self.meta.get("world_size") else []
+
     def load_optimizer(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         """Returns all ranks' shares, which in our own files also have the rest of the training state."""
         try:
@@ -227,9 +232,9 @@ def saved_steps(folder: Path) -> list[int]:
 def newest(folder: Path, to_resume: bool = False) -> Checkpoint | None:
     for step in reversed(saved_steps(folder)):
         checkpoint = Checkpoint(folder, step)
-        damage = (
-            (to_resume and checkpoint.damage(True)) if checkpoint.is_whole() else "its files are damaged or missing"
-        )
+        damage: str | None = "its files are damaged or missing"
+        if checkpoint.is_whole():  # a finished run has no more use for its optimizer
+            damage = checkpoint.damage(not checkpoint.meta.get("finished")) if to_resume else None
         if not damage:
             return checkpoint
         print(f"Passing over step {step} in {folder}: {damage}.", file=sys.stderr)

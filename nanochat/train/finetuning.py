@@ -92,13 +92,18 @@ class FineTuning(Run):
         super().__init__(named, base.tag, objective, tokenizer, LearningRates(*rates), *sizes, runtime)
         self.decay = saved.meta["muon_decay"] if saved else 0.0
         if saved:
-            self.loader.restore(self.restore(saved))
+            self.loader.restore(self.restore(saved) or [self.data_state] * runtime.world_size)
             self.data_state = self.loader.state()
         elif settings.load_optimizer and base.optimizer_paths():
             self.decay = base.load_optimizer(self.optimizer)[0]["param_groups"][-1]["weight_decay"]
         for group in self.optimizer.groups:
             group["initial_lr"] *= settings.init_lr_frac
         runtime.print(f"{len(train)} conversations to train on, {len(val)} to validate on")
+        if own and runtime.rank == 0 and any(losses := self.loader.too_long()):
+            print(
+                f"For rows of {shape[1]} tokens, {losses[0]} of them are skipped, "
+                f"their reply starting too late, and {losses[1]} are cut."
+            )
         if steps and steps < 10 and settings.num_iterations == -1:
             runtime.print("So few steps teach little. For more, lower --total-batch-size or set --num-iterations.")
 

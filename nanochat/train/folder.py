@@ -1,6 +1,9 @@
 """A run's folder: who may write to it, where the run starts, and which checkpoints are kept."""
 
+import os
 import re
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +16,7 @@ from nanochat.train.checkpoint import Checkpoint, newest, saved_steps
 from nanochat.train.settings import CommonSettings
 
 PASSING_SAVES = 2  # of those made by the timer or a signal are kept
+SHARING_SECONDS = 70  # NFS can take a minute to show one node what another wrote
 
 
 def starting_point(folder: Path, settings: CommonSettings, runtime: Runtime) -> Checkpoint | None:
@@ -49,6 +53,38 @@ def refuse_changes(saved: Checkpoint, changes: list[str]) -> None:
 def refuse_to_overwrite(folder: Path, other_ways: str, after: int = 0) -> None:
     if later := [step for step in saved_steps(folder) if step > after and Checkpoint(folder, step).is_whole()]:
         raise UserError(f"{folder} already holds a run, up to step {later[-1]}. {other_ways}, or pass --overwrite.")
+
+
+def refuse_repeated_overwrite(settings: CommonSettings) -> None:
+    if settings.overwrite and any(
+        os.environ.get(n, "0") != "0" for n in ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT")
+    ):
+        raise UserError(
+            "With restarts, --overwrite would delete this very run each time. Move the old one away, and use --resume."
+        )
+
+
+def check_shared(folder: Path, runtime: Runtime) -> None:
+    """Otherwise each node would keep a part of every checkpoint, and none could resume it."""
+    sign = folder / runtime.gather(f".shared.{uuid.uuid4().hex}.tmp")[0]
+    if runtime.rank == 0:
+        sign.touch()
+    runtime.barrier()
+    deadline = time.monotonic() + SHARING_SECONDS
+    while not sign.exists() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    seen = runtime.gather(sign.exists())
+    if runtime.rank == 0:
+        sign.unlink()
+    if not all(seen):
+        raise UserError(
+            f"Rank {seen.index(False)} does not see rank 0's {folder}. Put NANOCHAT_BASE_DIR on a shared filesystem."
+        )
+
+
+def is_kept(saved: Checkpoint) -> bool:
+    """A resumed run meets such weights again if their optimizer files are gone. It must not put them at risk."""
+    return saved.is_whole() and not saved.meta.get("passing") and not saved.damage(to_resume=False)
 
 
 @contextmanager

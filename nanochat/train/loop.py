@@ -128,7 +128,8 @@ class Run(ABC):
 
     def restore(self, saved: Checkpoint) -> list[dict[str, Any]]:
         """Take over all but the weights. Returns each old rank's data state; nanochat's own files have none."""
-        shares = saved.load_optimizer(self.optimizer)
+        is_done = self.common.resume and saved.meta.get("finished")
+        shares: list[dict[str, Any]] = [{}] if is_done else saved.load_optimizer(self.optimizer)
         self.step, self.val_bpb, self.state = saved.step, saved.meta["val_bpb"], LoopState(**saved.meta["loop_state"])
         if self.loss_scale.enabled and shares[0].get("loss_scale"):
             self.loss_scale.value.fill_(shares[0]["loss_scale"][0])
@@ -140,10 +141,11 @@ class Run(ABC):
         runtime = self.runtime
         self.first_step = self.saved_step = self.step
         self.saved_at, self.metrics, self.coming = time.monotonic(), None, dict[int, Future[Work]]()
+        folder.refuse_repeated_overwrite(self.common)
         with ExitStack() as stack:
             if runtime.rank == 0:  # until its first checkpoint, nothing else shows that a run has taken the tag
                 stack.enter_context(folder.claim(self.folder, self.steps_seen))
-            runtime.barrier()  # every rank has passed its checks before anything is deleted
+            folder.check_shared(self.folder, runtime)  # and every rank has passed its checks before anything is deleted
             if runtime.rank == 0:
                 self.metrics = Metrics(self.folder, self.source, self.step, asdict(self.common))
                 stack.callback(self.metrics.finish)
@@ -183,7 +185,8 @@ class Run(ABC):
                 return
 
     def _save(self, passing: bool) -> None:
-        if self.step == self.saved_step:
+        target = Checkpoint(self.folder, self.step)
+        if self.step == self.saved_step or self.runtime.gather(self.runtime.rank == 0 and folder.is_kept(target))[0]:
             return
         meta = {"tokenizer_sha256": self.tokenizer.digest, "user_config": asdict(self.common), **self.meta()}
         meta |= {"passing": passing, "finished": self.progress(self.step) >= 1, **self._standing()}
@@ -191,7 +194,7 @@ class Run(ABC):
         share = self.optimizer.state_dict() | {"data": self.data_state}
         share["loss_scale"] = [scale.value.item(), scale.calm_steps.item()] if scale.enabled else None
         meta["provenance"] = provenance.describe(self.runtime)
-        Checkpoint(self.folder, self.step).save(self.objective, share, meta, self.runtime)
+        target.save(self.objective, share, meta, self.runtime)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         if self.runtime.rank == 0:
             folder.prune(self.folder, self.step)

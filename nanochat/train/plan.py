@@ -16,6 +16,11 @@ BATCH_EXPONENT = 0.383  # the best batch size grows as this power of the token b
 ACTIVATIONS = {True: 20, False: 40}  # widths that a layer keeps of each token for the backward pass, if compiled or not
 
 
+def ar_run(rows: int) -> int:
+    """AR rows come in runs of this many. In a large step, then, micro-batches stay whole, and of one shape."""
+    return 32 if rows % 256 == 0 else 1
+
+
 def row_flops(settings: Settings, config: GPTConfig, recipe: Recipe) -> tuple[int, int]:
     """Of a plain AR row, and of one of the objective's own."""
     return config.sequence_len * config.flops_per_token(), sum(OBJECTIVES[settings.objective].costs(config, recipe))
@@ -135,8 +140,11 @@ def make_plan(settings: Settings, vocab_size: int) -> Plan:
     if share > warmup:
         if rows < 2:
             raise UserError(f"--ar-share needs 2 rows a step. Raise --total-batch-size to {2 * config.sequence_len}.")
-        later_ar_rows = min(max(1, round((share - warmup) / (1 - warmup) * rows)), rows - 1)
-        share = warmup + (1 - warmup) * later_ar_rows / rows
+        runs = rows // ar_run(rows)
+        later_ar_rows = ar_run(rows) * min(max(1, round((share - warmup) / (1 - warmup) * runs)), runs - 1)
+        later = later_ar_rows / rows
+        warmup = max(0.0, (share - later) / (1 - later)) if warmup else 0.0  # it makes up for the rounding
+        share = warmup + (1 - warmup) * later
     flops_per_token = (share * ar + (1 - share) * own) / config.sequence_len
     if settings.num_iterations > 0:
         steps = settings.num_iterations

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from nanochat.data import shards
@@ -20,7 +21,7 @@ from nanochat.train.checkpoint import Checkpoint
 from nanochat.train.loop import Run, Work
 from nanochat.train.monitor import Monitor
 from nanochat.train.optimizer import Schedule
-from nanochat.train.plan import Plan, make_plan
+from nanochat.train.plan import Plan, ar_run, make_plan
 from nanochat.train.settings import Settings
 
 
@@ -63,8 +64,10 @@ def shape_flags(parent: Checkpoint) -> dict[str, Any]:
 @torch.no_grad()
 def take_weights(model: GPT, parent: Checkpoint, tokenizer: Tokenizer) -> None:
     """All but the embeddings' rows past the vocabulary: the mask's stay as they were drawn."""
-    if parent.objective != DEFAULT_OBJECTIVE:
-        raise UserError(f"--init-from needs an AR model, and {parent.tag} is a {parent.objective} one. Name another.")
+    if (parent.objective, parent.source) != (DEFAULT_OBJECTIVE, "base"):
+        raise UserError(
+            f"--init-from needs an AR model before fine-tuning, and {parent.name} is not one. Name another."
+        )
     for key in ("n_layer", "n_embd", "n_head", "n_kv_head"):
         if (theirs := getattr(parent.config, key)) != (ours := getattr(model.config, key)):
             raise UserError(f"{parent.tag} has {key} {theirs}, and these flags give {ours}. Leave the shape to it.")
@@ -123,15 +126,17 @@ class Pretraining(Run):
         before = parent.meta.get("inherited") or {"flops": 0, "tokens": 0}
         self.inherited = {"tag": parent.tag, "step": parent.step, "flops": before["flops"] + parent.flops()[0]}
         self.inherited["tokens"] = before["tokens"] + parent.step * parent.meta["total_batch_size"]
-        # Go on to text that it has not seen, if its place in these shards is known.
-        if "dataloader_state_dict" in parent.meta and not shards.changes(parent.meta.get("shards", {}), self.shards):
-            after = Position(**parent.meta["dataloader_state_dict"])
-            shape = (self.settings.device_batch_size, self.settings.max_seq_len)
-            self.loader = Loader(tokenizer, "train", *shape, runtime.rank, runtime.world_size, after)
-        self.epochs_known = parent.meta.get("epochs") is not None
-        self.loader.documents_served = round((parent.meta.get("epochs") or 0) * self.train_documents) * (
-            not runtime.rank
+        if "dataloader_state_dict" not in parent.meta or shards.changes(parent.meta.get("shards", {}), self.shards):
+            return  # other text, whose epochs count from 0
+        after, shape = (
+            Position(**parent.meta["dataloader_state_dict"]),
+            (self.settings.device_batch_size, self.settings.max_seq_len),
         )
+        self.loader = Loader(tokenizer, "train", *shape, runtime.rank, runtime.world_size, after)
+        states = parent.data_states() if parent.config.sequence_len == self.settings.max_seq_len else []
+        self.epochs_known = bool(states) and parent.meta["epochs"] is not None
+        if states:
+            self.loader.restore(states)
 
     def progress(self, step: int) -> float:
         return step / self.plan.steps
@@ -141,7 +146,9 @@ class Pretraining(Run):
         n_ar = plan.ar_rows(step)
         for first in range(self.runtime.rank * size, plan.rows, self.runtime.world_size * size):
             # AR rows are spread evenly over the step's. Noise numbers the others from 0.
-            ar_before = torch.arange(first, first + size + 1) * n_ar // plan.rows
+            runs, within = np.divmod(np.arange(first, first + size + 1), run := ar_run(plan.rows))
+            ar_runs, ar_runs_next = ((runs + i) * n_ar // plan.rows for i in (0, 1))
+            ar_before = torch.from_numpy(run * ar_runs + within * (ar_runs_next - ar_runs))
             rows, is_ar = next(self.loader), ar_before.diff() > 0
             noise = Noise(self.settings.seed, step, first - int(ar_before[0]), plan.rows - n_ar)
             parts = ((self.ar_twin, rows[is_ar]), (self.objective, rows[~is_ar]))

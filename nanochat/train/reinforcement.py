@@ -113,7 +113,10 @@ class Reinforcement(Run):
     def _answer(self, exam: chat.Exam, numbers: list[int], n: int, sampling: Sampling) -> list[chat.Answers]:
         settings = self.settings
         how = chat.Method(sampling, settings.max_new_tokens, n, settings.device_batch_size, not settings.no_calculator)
-        return chat.answer(self.engine, exam, numbers, how)
+        batches = self.runtime.until_stopped(chat.chunks(numbers, max(1, settings.device_batch_size // n)))
+        answers = [each for some in batches for each in chat.answer(self.engine, exam, some, how)]
+        self.runtime.gather(None)  # raises if any rank was stopped
+        return answers
 
     def prepare(self, step: int) -> Work:
         settings, size = self.settings, self.settings.examples_per_step
@@ -145,8 +148,7 @@ class Reinforcement(Run):
         n = min(settings.device_batch_size, settings.num_samples)
         numbers = range(runtime.rank, min(settings.eval_examples, len(self.test.problems)), runtime.world_size)
         sampling = replace(self.sampling, temperature=1.0)
-        shares = runtime.until_stopped(chat.chunks(list(numbers), 8))
-        right = [a.right for some in shares for a in self._answer(self.test, some, n, sampling)]
+        right = [answers.right for answers in self._answer(self.test, list(numbers), n, sampling)]
         passed = np.maximum.accumulate(sum(runtime.gather(right), []), axis=1).mean(0).tolist()
         runtime.print(f"step {step} | pass@1 {passed[0]:.4f} | pass@{n} {passed[-1]:.4f}")
         return {f"pass@{k}": share for k, share in enumerate(passed, 1)}
