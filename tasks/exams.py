@@ -1,7 +1,6 @@
 """Questions with a right answer: the five tasks of ChatCORE, and the user's own."""
 
 import re
-from decimal import Context, Decimal
 from pathlib import Path
 
 from nanochat.data.conversation import Message, with_calls
@@ -11,7 +10,6 @@ from nanochat.evals.chat import CHATCORE, Exam, Problem
 from tasks import custom
 from tasks.standard import Task
 
-NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[/:]\d+)*"  # fractions and times too
 REPLY = "\0"  # where a reply's code goes in a HumanEval program
 
 
@@ -26,13 +24,10 @@ def marked_number(text: str) -> str | None:
     return match and match[1].replace(",", "").rstrip(".")
 
 
-def last_number(text: str) -> str:
-    """Outside any calculator call. A text with no number stands for itself."""
-    numbers = re.findall(NUMBER, re.sub(r"<<.*?(>>|$)", " ", text, flags=re.DOTALL))
-    if not numbers:
-        return text.strip()
-    number = numbers[-1].replace(",", "")
-    return number if re.search("[/:]", number) else f"{Decimal(number).normalize(Context(prec=len(number))):f}"
+def is_same_answer(right: str, reply: str) -> bool:
+    """By the marked number if the right reply has one, and else by the whole text."""
+    number = marked_number(right)
+    return marked_number(reply) == number if number else reply.split() == right.split()
 
 
 def code_of(reply: str) -> str:
@@ -66,9 +61,9 @@ def standard(name: str, limit: int | None = None, split: str = "test") -> Exam:
 
 
 def own(files: list[str], limit: int | None = None) -> Exam:
-    """Conversations that end with the right reply. A reply is right if its last number is, or else if all of it is."""
+    """Conversations that end with the right reply."""
     conversations = custom.read(files)[:limit]
     if any(messages[-1]["role"] != "assistant" for messages in conversations):
         raise UserError(f"Some conversation in {', '.join(files)} does not end with the right reply. Add it.")
-    problems = [Problem(list(map(with_calls, m[:-1])), last_number(_text(m[-1]))) for m in conversations]
-    return Exam("+".join(Path(file).stem for file in files), problems, lambda key, reply: last_number(reply) == key)
+    problems = [Problem(list(map(with_calls, m[:-1])), _text(m[-1])) for m in conversations]
+    return Exam("+".join(Path(file).stem for file in files), problems, is_same_answer)

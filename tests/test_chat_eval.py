@@ -51,15 +51,8 @@ def test_answers_are_read_as_stated():
         "-0.5",
         None,
     ]
-    assert [exams.last_number(text) for text in ("3 + 4 = 7.", "9 <<3+4=7>>", "<<3+4", " no ")] == [
-        "7",
-        "9",
-        "<<3+4",
-        "no",
-    ]
-    same = [("10.0", "10"), ("$2.50", "2.5"), ("1,000.", "1000"), (".5", "0.5"), ("3-4", "4")]
-    different = [("1/4", "3/4"), ("11:30", "2:30"), (".5", "5"), ("-3", "3"), ("1" * 40, "1" * 39 + "2")]
-    assert [exams.last_number(a) == exams.last_number(b) for a, b in same + different] == [True] * 5 + [False] * 5
+    same, different = [("So\n#### 7", "3 + 4\n#### 7."), ("It is 7.", " It is\n7.")], [("#### 7", "7"), ("3/4", "1/4")]
+    assert [exams.is_same_answer(*pair) for pair in same + different] == [True, True, False, False]
     assert exams.code_of("Here:\n```python\nx = 1\n```\n```\ny\n```") == "x = 1" == exams.code_of(" x = 1\n")
 
 
@@ -106,8 +99,8 @@ def test_any_right_sample_counts_and_passes_are_recorded():
         return text[: text.index(BYTES.special["assistant_start"]) + 1] + [*b"It is 7.", BYTES.special["assistant_end"]]
 
     engine = Engine("m", scripted_ar(random_objective("ar", 265), script), BYTES, True)
-    problems = [chat.Problem([{"role": "user", "content": "?"}], key) for key in "787"]
-    exam = chat.Exam("sums", problems, lambda key, reply: exams.last_number(reply) == key)
+    problems = [chat.Problem([{"role": "user", "content": "?"}], f"It is {n}.") for n in "787"]
+    exam = chat.Exam("sums", problems, exams.is_same_answer)
     results = chat.take(engine, exam, chat.Method(Sampling(), n_samples=2, batch_size=4), CPU)
     assert [result["correct"] for result in results] == [True, False, True]
     assert (

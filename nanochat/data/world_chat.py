@@ -15,10 +15,8 @@ OPERANDS = range(20, 100)
 SIGNS = {"+": "plus", "-": "minus", "*": "times"}
 CALCULATIONS = ("What is {a} {sign} {b}?", "What is {a} {word} {b}?", "Work out {a} {word} {b}.")
 NEW_SUM_QUESTIONS = (
-    "Work out {a} plus {b}.",
-    "Work out {a} + {b}.",
-    "{a} plus {b}?",
-    "Tell me the sum of {a} and {b}.",
+    *("Work out {a} plus {b}.", "Work out {a} + {b}.", "{a} plus {b}?", "{a} + {b}?", "Add {a} and {b}."),
+    *("Tell me the sum of {a} and {b}.", "Tell me {a} plus {b}.", "The sum of {a} and {b}?"),
 )
 
 
@@ -104,10 +102,10 @@ def questions(seed: int) -> tuple[list[Talk], list[Talk]]:
 
 
 def sums() -> dict[str, list[Talk]]:
-    """For RL: sums of two digits in wordings that training has only for the calculator. No pair is in two parts."""
+    """For RL: one-digit sums, in wordings that training has only for the calculator or not at all."""
     parts: dict[str, list[Talk]] = {"train": [], "tuning": [], "test": []}
     for a, b, wording in itertools.product(range(10), range(10), NEW_SUM_QUESTIONS):
-        part = {0: "test", 5: "test", 8: "test", 3: "tuning"}.get((a + 3 * b + a * b) % 10, "train")
+        part = {0: "test", 5: "test", 8: "test", 3: "tuning"}.get((a + 3 * b + a * b) % 10, "train")  # by operands
         parts[part].append(Talk("sum", (wording.format(a=a, b=b), f"{a} + {b} = {a + b}."), part != "train"))
     return parts
 

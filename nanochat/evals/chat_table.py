@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from nanochat.evals.chat import CHATCORE
+from nanochat.evals.comparison import recipe_rows
 from nanochat.evals.table import Table
 
 Report = dict[str, Any]  # as chat.report returns it
@@ -38,7 +39,7 @@ def rows(reports: list[Report]) -> dict[tuple[str, int, str], list[Report]]:
 def make_table(columns: list[tuple[str, Report]]) -> Table:
     reports = [report for _, report in columns]
     heading = [
-        ["recipe", "", *(r["recipe"] for r in reports)],
+        *recipe_rows(reports),
         ["decoding", "", *(way(r["decoding"]) for r in reports)],
     ]
     heading += [["most tokens", "", *(str(r["decoding"]["max_tokens"]) for r in reports)]]

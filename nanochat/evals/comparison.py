@@ -1,5 +1,6 @@
 """What the comparison table says: tasks as rows, models as columns, and the notes needed to read it."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,12 @@ def _epochs(report: Report) -> str:
     return f"≤ {report['epochs_begun']}" if report.get("epochs_begun") else "?"
 
 
+def recipe_rows(models: list[Report]) -> list[list[str]]:
+    """A row for each of its parts, which keeps the columns narrow."""
+    parts = itertools.zip_longest(*(report["recipe"].split(", ") for report in models), fillvalue="")
+    return [["with" if i else "recipe", "", *cells] for i, cells in enumerate(parts)]
+
+
 def table_of_one(name: str, report: Report) -> Table:
     """From what `evaluation.combine` returned, perhaps in a comparison with others."""
     streams = {f"{name} denoiser": report, f"{name} causal": report["causal"]} if "causal" in report else {name: report}
@@ -46,7 +53,7 @@ def make_table(reports: dict[str, Report], compared: bool = True) -> Table:
     header = ["", "items", *reports, *(f"{name} − {first}" for name in others if has_tasks and compared)]
     inherits = any(report.get("inherited_flops") for report in models)
     heading = [
-        _row("recipe", models, lambda r: r["recipe"]),
+        *recipe_rows(models),
         _row("tokens", models, lambda r: units.count(r["tokens"]) if r.get("tokens") else "?"),
         _row("epochs", models, _epochs),
         _row("training FLOPs", models, lambda r: f"{r['training_flops']:.2e}" if r.get("training_flops") else "?"),
