@@ -266,7 +266,7 @@ def test_running_out_of_memory_names_the_flag():
 
 @pytest.mark.parametrize("fault", [None, "ignores windows", "raises"])
 def test_flash_attention_3_is_used_only_if_it_agrees_with_sdpa(monkeypatch, fault):
-    def stand_in(q, k, v, causal, window_size):
+    def stand_in(q, k, v, softmax_scale, causal, window_size):
         if fault == "raises":
             raise RuntimeError("no kernel image")
         left, right = (len(q[0]) if size < 0 or fault else size for size in window_size)

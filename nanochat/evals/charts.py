@@ -66,7 +66,7 @@ def _frame(title: str, names: list[str], x: Axis, x_label: str, bottom: float, m
 def plot(title: str, x_label: str, y_label: str, series: dict[str, list[Point]], joined: bool = True) -> str:
     points = [point for each in series.values() for point in each]
     x = Axis([0, *(point.x for point in points)], 64, WIDTH - RIGHT)
-    y = Axis([point.y + side * point.margin for point in points for side in (-1, 1)], 300, 34)
+    y = Axis([point.y + side * point.margin for point in points for side in (-1, 1)] + [0] * (not joined), 300, 34)
     marks = [_text(-167, 16, y_label, more='transform="rotate(-90)"')]
     for tick in y.ticks:
         marks += [_line(x.start, y(tick), x.end, y(tick)), _text(x.start - 6, y(tick) + 4, f"{tick:.4g}", "end")]

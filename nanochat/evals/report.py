@@ -20,7 +20,8 @@ from nanochat.train.checkpoint import SOURCES, Checkpoint, newest, tag_dir
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 74rem; margin: auto; padding: 1rem; color: #1b1c22 }
 .wide { overflow-x: auto } table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
-th, td { padding: .15rem .6rem; text-align: right } :is(th, td):first-child { text-align: left }
+th, td { padding: .15rem .6rem; text-align: right } td { white-space: nowrap }
+:is(th, td):first-child { text-align: left }
 tbody { border-top: 1px solid #bbb } tbody tr:hover { background: #f1f1f6 }
 figure { display: inline-block; vertical-align: top; margin: .5rem 1rem .5rem 0 } svg { max-width: 100%; height: auto }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f4f4f7; padding: .5rem; margin: .3rem 0 }
@@ -217,7 +218,7 @@ def html(contents: Contents) -> str:
         ],
         "To repeat this": _repeat(family, contents.provenance),
     }
-    title = " against ".join(reports or (saved.name for saved in contents.models))
+    title = "Comparison of " + ", ".join(reports or (saved.name for saved in contents.models))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""

@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from nanochat.model.config import GPTConfig
 
 ROTARY_BASE = 100_000
+SHARPNESS = 1.2**2  # nanochat multiplies the normed queries and keys by 1.2 each
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # (layer, new
 class Layout:
     """What attention needs to know about a batch, apart from its tokens."""
 
-    cos: Tensor  # (T, 1, d/2), or with B in front
-    sin: Tensor
+    cos: Tensor  # (T, 1, 1, d/2), or with B in front
+    sin: Tensor  # (T, 1, 2, d/2): with both signs
     causal: bool
     masks: list[Mask]  # one a layer
     previous: Tensor | None = None  # (B, T): the token that each is smeared with, or -1; by default its left neighbour
@@ -112,8 +113,8 @@ def make_layout(
 
 def rotary(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     channels = torch.arange(0, config.head_dim, 2, device=positions.device)
-    angles = positions[..., None, None] * (1 / ROTARY_BASE ** (channels / config.head_dim))
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+    angles = positions[..., None, None, None] * (1 / ROTARY_BASE ** (channels / config.head_dim))
+    return angles.cos().to(dtype), torch.cat([angles.sin(), -angles.sin()], -2).to(dtype)
 
 
 def window_rule(window: int, causal: bool) -> Callable[[Tensor, Tensor], Tensor]:
@@ -123,9 +124,9 @@ def window_rule(window: int, causal: bool) -> Callable[[Tensor, Tensor], Tensor]
 
 
 def rotate(x: Tensor, layout: Layout) -> Tensor:
-    """Rotary embedding of (B, T, H, d). The turn is the reverse of the usual one, as in nanochat's weights."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * layout.cos + b * layout.sin, b * layout.cos - a * layout.sin], dim=-1)
+    """Rotary embedding: (B, T, H × d) -> (B, T, H, d). The turn is the reverse of the usual one, as in nanochat."""
+    halves = x.view(*x.shape[:2], -1, 2, layout.cos.size(-1))
+    return torch.addcmul(halves * layout.cos, halves.flip(-2), layout.sin).flatten(-2)
 
 
 def any_shape_kernels() -> AbstractContextManager[object]:
@@ -135,13 +136,18 @@ def any_shape_kernels() -> AbstractContextManager[object]:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool) -> Tensor:
     """q: (B, T, H, d); k, v: (B, T, K, d), where K divides H. Returns q's shape."""
+    scale = SHARPNESS * q.size(-1) ** -0.5
     if isinstance(mask, Window):
-        return mask.kernel(q, k, v, causal=causal, window_size=(mask.size, 0 if causal else mask.size))
+        return mask.kernel(
+            q, k, v, softmax_scale=scale, causal=causal, window_size=(mask.size, 0 if causal else mask.size)
+        )
     grouped = k.size(2) != q.size(2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if isinstance(mask, BlockMask):
-        y = flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
+        y = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=grouped)
         assert isinstance(y, Tensor)
     else:
-        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal and mask is None, enable_gqa=grouped)
+        y = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=grouped
+        )
     return y.transpose(1, 2)

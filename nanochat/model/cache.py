@@ -1,6 +1,7 @@
 """Keys and values of the tokens read so far, so that causal decoding feeds each token once."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +42,7 @@ class KVCache:
         # One slot more than the capacity, for padding to be written to.
         shape = (config.n_layer, 2, self.rows, config.n_kv_head, self.capacity + 1, config.head_dim)
         self.store = torch.zeros(shape, device=model.device, dtype=model.dtype)
+        self.layers = [layer.unbind() for layer in self.store.transpose(3, 4)]
         self.slots = torch.arange(self.capacity + self.rows, device=model.device)
         self.cos, self.sin = rotary(config, self.slots, model.dtype)
         self.known: list[list[int]] = []  # for each row, the clean tokens that the store holds
@@ -75,20 +77,22 @@ class KVCache:
                 1 if width == 1 else bucket(width, 16),
             )
         # Token, previous token, position, first position not seen, and slot. These values make harmless padding.
-        inputs = np.tile(np.array([0, -1, 0, 1, self.capacity])[:, None, None], (1, rows, width))
-        for row, (text, start) in enumerate(zip(texts, starts, strict=True)):
-            end, fresh = len(text.tokens), text.tokens[start:]
-            places = np.arange(start, end)
-            previous = [text.tokens[start - 1] if start else -1, *fresh[:-1]]
-            limits = np.where(places < end - text.noisy, places + 1, end)
-            inputs[:, row, : len(fresh)] = fresh, previous, places, limits, places
+        padding, columns = (0, -1, 0, 1, self.capacity), []
+        for text, start in zip(texts, starts, strict=True):
+            tokens, end = text.tokens, len(text.tokens)
+            columns += [
+                (tokens[p], tokens[p - 1] if p else -1, p, p + 1 if p < end - text.noisy else end, p)
+                for p in range(start, end)
+            ]
+            columns += [padding] * (width - end + start)
+        inputs = np.array(columns + [padding] * (rows - len(texts)) * width).T.reshape(5, rows, width).copy()
         wanted = [row * width + p - starts[row] for row, text in enumerate(texts) for p in text.positions]
-        with any_shape_kernels():
+        with any_shape_kernels() if self.model.device.type == "cuda" else nullcontext():
             if graphed:
                 hidden = self.graphs.call(self._pass, torch.from_numpy(inputs), 0, seen)
             else:
                 hidden = self._pass(torch.from_numpy(inputs).to(self.model.device), min(starts), seen)
-        return hidden.flatten(0, 1)[wanted]
+        return hidden.flatten(0, 1) if len(wanted) == rows * width else hidden.flatten(0, 1)[wanted]
 
     @staticmethod
     def _shared(known: list[int], text: Text) -> int:
@@ -110,8 +114,9 @@ class KVCache:
             return (keys >= at - window) & (keys <= at + window) & (keys < limits[:, None, :, None])
 
         def remember(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = self.store[layer, :, :rows].transpose(2, 3)  # (B, slots, K, d) each
-            keys[row_index, slots], values[row_index, slots] = k, v
+            keys, values = (each[:rows] for each in self.layers[layer])  # (B, slots, K, d) each
+            place = (slice(None), slice(first, seen)) if seen - first == 1 else (row_index, slots)
+            keys[place], values[place] = k, v
             visible = slice(max(0, first - windows[layer]), seen)
             return keys[:, visible], values[:, visible]
 

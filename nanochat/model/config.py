@@ -1,6 +1,7 @@
 """The network's shape, and the sizes and costs that follow from it."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from nanochat.errors import UserError
@@ -56,7 +57,7 @@ class GPTConfig:
     def value_embedding_layers(self) -> range:
         return range((self.n_layer - 1) % 2, self.n_layer, 2)
 
-    @property
+    @cached_property
     def windows(self) -> list[int]:
         """How far each layer sees. The last one is always long."""
         size = {"L": self.sequence_len, "S": round_up(self.sequence_len, 512) // 4}

@@ -16,7 +16,7 @@ IGNORE = -1  # a target that is not scored
 
 
 def norm(x: Tensor) -> Tensor:
-    return F.rms_norm(x, (x.size(-1),), eps=2**-23)
+    return torch.rms_norm(x, x.shape[-1:], eps=2**-23)
 
 
 class Linear(nn.Linear):
@@ -29,7 +29,8 @@ class Linear(nn.Linear):
         """Left to GPT.initialize, whose order of random draws is nanochat's."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight.to(input.dtype))
+        weight = self.weight
+        return F.linear(input, weight if weight.dtype == input.dtype else weight.to(input.dtype))
 
 
 class Table(nn.Module):
@@ -55,15 +56,14 @@ class Attention(nn.Module):
         self.ve_gate = Linear(VE_GATE_CHANNELS, config.n_kv_head) if index in config.value_embedding_layers else None
 
     def keys_and_values(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
-        k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.c_k, self.c_v))
+        k, v = norm(rotate(self.c_k(x), layout)), self.c_v(x).view(*x.shape[:2], -1, self.head_dim)
         if self.ve_gate is not None and value_embedding is not None:
-            gate = 3 * torch.sigmoid(self.ve_gate(x[..., :VE_GATE_CHANNELS]))  # (B, T, K)
-            v = v + gate[..., None] * value_embedding.view_as(v)
-        k = 1.2 * norm(rotate(k, layout))
+            gate = torch.sigmoid(self.ve_gate(x[..., :VE_GATE_CHANNELS]))  # (B, T, K)
+            v = torch.addcmul(v, gate[..., None], value_embedding.view_as(v), value=3)
         return layout.remember(self.index, k, v) if layout.remember else (k, v)
 
     def forward(self, x: Tensor, value_embedding: Tensor | None, layout: Layout) -> Tensor:
-        q = 1.2 * norm(rotate(self.c_q(x).unflatten(-1, (-1, self.head_dim)), layout))
+        q = norm(rotate(self.c_q(x), layout))
         k, v = self.keys_and_values(x, value_embedding, layout)
         return self.c_proj(attend(q, k, v, layout.masks[self.index], layout.causal).flatten(2))
 
@@ -166,9 +166,10 @@ class GPT(nn.Module):
         else:
             before = norm(wte(layout.previous.clamp_min(0))) * (layout.previous >= 0)[..., None]
         x = x0 = embedded + gate * before
-        for i, layer in enumerate(self.transformer.h):
+        lambdas = zip(self.resid_lambdas.unbind(), self.x0_lambdas.unbind(), strict=True)
+        for i, (layer, (kept, renewed)) in enumerate(zip(self.transformer.h, lambdas, strict=True)):
             value_embedding = self.value_embeds[str(i)](tokens) if str(i) in self.value_embeds else None
-            x = self.resid_lambdas[i] * x + self.x0_lambdas[i] * x0
+            x = kept * x + renewed * x0
             if keys_only and i == self.config.n_layer - 1:
                 return cast(Layer, layer).attn.keys_and_values(norm(x), value_embedding, layout)[0]
             x = layer(x, value_embedding, layout)

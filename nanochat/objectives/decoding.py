@@ -145,14 +145,15 @@ def run(jobs: Sequence[Job], fill: Callable[[Draft], Writing], read: Read) -> It
 
 def _guesses(jobs: Sequence[Job], passes: dict[int, Pass], logits: Tensor) -> dict[int, list[Guess]]:
     """Rows that sample alike do so together, so a pass usually waits for the device once."""
-    pieces = dict(zip(passes, logits.split([len(each.places) for each in passes.values()]), strict=True))
     alike, answers = defaultdict(list), dict[int, list[Guess]]()
     for row in passes:
         job, sampling = jobs[row], jobs[row].sampling
         alike[sampling.temperature, sampling.top_k, sampling.top_p, sampling.order, tuple(job.banned)].append(row)
     for rows in alike.values():
         keys = [noise_key(jobs[r].sampling.seed, place, passes[r].attempt) for r in rows for place in passes[r].places]
-        theirs = logits if len(alike) == 1 else torch.cat([pieces[row] for row in rows])
+        theirs = (
+            logits if len(alike) == 1 else logits[torch.tensor([r in rows for r in passes for _ in passes[r].places])]
+        )
         guesses = iter(guess(theirs, keys, jobs[rows[0]].sampling, jobs[rows[0]].banned))
         answers |= {row: [next(guesses) for _ in passes[row].places] for row in rows}
     return {row: answers[row] for row in passes}

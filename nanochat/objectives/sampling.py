@@ -48,20 +48,20 @@ class Guess(NamedTuple):
     token: int  # drawn
     best: int
     confidence: float  # the best token's probability, before temperature and top-k
-    entropy: float  # likewise; only for the order that needs it
+    entropy: float  # likewise; it has a meaning only under the order that needs it
 
 
 def noise_key(seed: int, place: int, attempt: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed} {place} {attempt}".encode(), digest_size=8).digest(), signed=True)
 
 
-def candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def candidates(logits: Tensor, sampling: Sampling, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
     """The tokens that can be drawn from (N, V) logits: their (N, k) logits over the temperature, and their ids."""
     if 0 < sampling.top_k < logits.size(-1) or sampling.top_p < 1:
         logits, ids = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
     else:
         ids = torch.arange(logits.size(-1), device=logits.device).expand_as(logits)
-    scaled = logits / max(sampling.temperature, 1e-30)
+    scaled = logits.to(dtype) / max(sampling.temperature, 1e-30)
     if sampling.top_p < 1:
         ranked = scaled.softmax(-1)
         scaled = scaled.masked_fill(ranked.cumsum(-1) - ranked > sampling.top_p, -torch.inf)
@@ -81,12 +81,12 @@ def guess(logits: Tensor, keys: list[int], sampling: Sampling, banned: Sequence[
     if banned:
         logits[:, list(banned)] = -torch.inf
     probabilities = logits.softmax(-1)
+    confidence = probabilities.amax(-1, keepdim=True)
     best = token = logits.argmax(-1, keepdim=True)
     if sampling.temperature > 0:
-        scaled, ids = candidates(logits.double(), sampling)
+        scaled, ids = candidates(logits, sampling, torch.float64)
         noise = gumbel(torch.tensor(keys, device=logits.device)[:, None], ids)
         token = ids.gather(-1, (scaled + noise).argmax(-1, keepdim=True))
-    confidence = probabilities.gather(-1, best)
-    entropy = torch.special.entr(probabilities).sum(-1, keepdim=True) if sampling.order == "entropy" else 0 * confidence
+    entropy = torch.special.entr(probabilities).sum(-1, keepdim=True) if sampling.order == "entropy" else confidence
     rows = torch.cat([token, best, confidence, entropy], -1).tolist()  # as fp32, which is exact for ids under 2**24
     return [Guess(int(drawn), int(likeliest), *rest) for drawn, likeliest, *rest in rows]

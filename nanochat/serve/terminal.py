@@ -4,9 +4,10 @@ import shutil
 import sys
 import time
 import unicodedata
+from dataclasses import replace
 
 from nanochat.objectives.decoding import Job, Update
-from nanochat.serve.engine import Engine
+from nanochat.serve.engine import Engine, SettledText
 
 MASK_SIGN = "░░"
 FRAME_SECONDS = 0.03  # a tiny model would otherwise finish before anything is seen
@@ -30,7 +31,7 @@ def wrap(text: str, columns: int) -> list[str]:
 
 def show(engine: Engine, job: Job, lead: str = "") -> tuple[Update, float]:
     """Run the job and print `lead` and its text. Returns the last update, and the seconds spent decoding."""
-    seconds, drawn, printed = 0.0, 0, 0
+    seconds, drawn, settled = 0.0, 0, SettledText(engine, replace(job, template=None))  # pinned text too
     animate = sys.stdout.isatty()
     if not animate:
         sys.stdout.write(lead)
@@ -47,10 +48,7 @@ def show(engine: Engine, job: Job, lead: str = "") -> tuple[Update, float]:
             drawn = len(lines)
             time.sleep(max(0.0, FRAME_SECONDS - took) if update.settled < len(update.tokens) else 0)
         else:
-            text = engine.text(update.tokens[: update.settled])
-            text = text + "\n" if update.finish else text.rstrip("�")  # which may be a character half written
-            sys.stdout.write(text[printed:])
-            printed = len(text)
+            sys.stdout.write(settled.take(update) + "\n" * bool(update.finish))
         sys.stdout.flush()
         started = time.perf_counter()
     return update, seconds

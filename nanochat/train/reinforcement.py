@@ -98,6 +98,9 @@ class Reinforcement(Run):
         self.steps_an_epoch = len(train.problems) // settings.examples_per_step
         rates = settings.embedding_lr, settings.unembedding_lr, settings.matrix_lr, Settings.scalar_lr
         named = replace(settings, model_tag=parent.tag, model_step=parent.step, objective=parent.objective)
+        named = replace(
+            named, sample_prompts=settings.sample_prompts or parent.meta.get("user_config", {}).get("sample_prompts")
+        )
         most_tokens = settings.examples_per_step * settings.num_samples * settings.max_new_tokens
         sizes = most_tokens, self.steps_an_epoch * settings.num_epochs, 0
         super().__init__(named, parent.tag, objective, tokenizer, LearningRates(*rates), *sizes, runtime)

@@ -214,3 +214,4 @@ class RlSettings(CommonSettings):
     eval_every: int = flag(60, "steps between measurements of pass@k; -1 is never", type=int)
     eval_examples: int = flag(400, "questions for those", type=positive)
     save_every: int = flag(60, "steps between checkpoints that are kept for good", type=int)
+    sample_prompts: list[str] | None = flag(None, "offered by the chat page; by default the SFT model's", nargs="+")
