@@ -40,8 +40,8 @@ def choose_models(args: argparse.Namespace) -> list[Checkpoint]:
         return [catalog.find(name, args.step, args.objective, args.source) for name in args.model_tag]
     saved = filter(None, map(checkpoint.newest, checkpoint.root_dir(args.source).glob("*")))
     present = {each.objective for each in saved}
-    # The first model is the default one, and people come here for diffusion.
-    objectives = [name for name in reversed(OBJECTIVES) if name in present and args.objective in (None, name)]
+    objectives = [name for name in OBJECTIVES if name in present and args.objective in (None, name)]
+    objectives.sort(key=lambda name: "infill" not in OBJECTIVES[name].controls)  # the default can show the most
     return [catalog.find(None, args.step, name, args.source) for name in objectives or [args.objective]]
 
 

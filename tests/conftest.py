@@ -85,13 +85,7 @@ def chat_template(world_template, tmp_path_factory):
 
 
 @pytest.fixture
-def chatty(chat_template, monkeypatch):
-    monkeypatch.setenv("NANOCHAT_BASE_DIR", str(chat_template))
-    return chat_template
-
-
-@pytest.fixture
-def own(chat_template, base):
+def chatty(chat_template, base):
     """A copy of that, to write into."""
     shutil.copytree(chat_template, base)
     return base

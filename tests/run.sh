@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 bash install.sh dev,hf,fp8,lm-eval
-exec .venv/bin/python -m pytest "$@"
+OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal "$@"

@@ -31,17 +31,17 @@ BYTES = Tokenizer.train([""], 265)
 
 
 @pytest.fixture
-def real_tasks(shared, own):
+def real_tasks(shared, chatty):
     folders = {"ARC-Easy": "arc_easy", "ARC-Challenge": "arc_challenge"}
     for name, split in [*((name, "test") for name in chat.CHATCORE), ("GSM8K", "train")]:
         repository, config, _ = standard.TASKS[name]
-        folder = own / "task_data" / repository.replace("/", "--") / config / split
+        folder = chatty / "task_data" / repository.replace("/", "--") / config / split
         folder.mkdir(parents=True)
         shutil.copyfile(
             shared / "data" / "chat" / folders.get(name, name.lower()) / f"{split}.parquet", folder / "00000.parquet"
         )
         (folder / "manifest.json").write_text('["00000.parquet"]')
-    return own
+    return chatty
 
 
 def test_answers_are_read_as_stated():
@@ -196,7 +196,7 @@ def test_a_sample_of_positions_has_the_whole_gradients_mean():
 
 
 @pytest.mark.parametrize("tag", ["d2", "diffusion-d2", "block-d2"])
-def test_rl_raises_its_reward_and_resumes_bit_for_bit(own, tmp_path, tag):
+def test_rl_raises_its_reward_and_resumes_bit_for_bit(chatty, tmp_path, tag):
     (tmp_path / "q.jsonl").write_text(
         json.dumps({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "1"}]})
     )
@@ -216,7 +216,7 @@ def test_rl_raises_its_reward_and_resumes_bit_for_bit(own, tmp_path, tag):
         return run
 
     start("--resume").train()
-    rewards, weights = [line.get("reward") for line in metrics(own, tag, "rl")], catalog.find(f"rl/{tag}").digest
+    rewards, weights = [line.get("reward") for line in metrics(chatty, tag, "rl")], catalog.find(f"rl/{tag}").digest
     assert np.mean(rewards[-4:-1]) > np.mean(rewards[:2]) + 0.2
     run = start("--overwrite")
     prepare = run.prepare
@@ -224,6 +224,6 @@ def test_rl_raises_its_reward_and_resumes_bit_for_bit(own, tmp_path, tag):
     with pytest.raises(Stopped):
         run.train()
     start("--resume").train()
-    assert [line.get("reward") for line in metrics(own, tag, "rl")] == rewards and catalog.find(
+    assert [line.get("reward") for line in metrics(chatty, tag, "rl")] == rewards and catalog.find(
         f"rl/{tag}"
     ).digest == weights

@@ -24,7 +24,8 @@ class InTurn:
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_agree_with_each_other_and_with_one_process(small, ranks):
     # 3 divides neither the embeddings' rows nor the Muon groups, and some ranks own only padding.
-    flags = [f"--total-batch-size={ranks * 256}", "--num-iterations=5"]
+    # Muon's decay acts on a weight or not by the sign of its update, which rounding alone can flip.
+    flags = [f"--total-batch-size={ranks * 256}", "--num-iterations=5", "--weight-decay=0"]
     torchrun(ranks, ROOT / "tests" / "ranks_worker.py", *flags)
     for name in OBJECTIVES:
         alone = jolted_run(*flags, f"--objective={name}", f"--model-tag=alone-{name}")
@@ -39,7 +40,7 @@ def test_ranks_agree_with_each_other_and_with_one_process(small, ranks):
         for weights in [*others, torch.load(together.model_path)]:
             torch.testing.assert_close(weights, first, atol=0, rtol=0)
         for key, tensor in model.state_dict().items():
-            assert (first[key] - tensor).norm() <= 1e-3 * (tensor - start[key]).norm() > 0, key
+            assert (first[key] - tensor).norm() <= 2e-4 * (tensor - start[key]).norm() > 0, key
         ours, theirs = (
             [line["train/loss_step"] for line in metrics(small, tag)[:-1]] for tag in (together.tag, f"alone-{name}")
         )

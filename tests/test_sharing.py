@@ -28,7 +28,7 @@ def logits(objective):
 
 
 @TAGS
-def test_an_export_stands_alone(own, tmp_path, monkeypatch, tag, capsys):
+def test_an_export_stands_alone(chatty, tmp_path, monkeypatch, tag, capsys):
     base_eval.main(["-g", tag, *QUICK_EVAL, "--eval=bpb,core", f"--json={tmp_path / 'scores.json'}"])
     out, original = tmp_path / "out", nanochat.load(tag)
     export.main(["-g", tag, f"--out={out}"])
@@ -46,11 +46,13 @@ def test_an_export_stands_alone(own, tmp_path, monkeypatch, tag, capsys):
     capsys.readouterr()
     generate.main(["-g", str(out), "-p", "Mia é", "-m", "9"])
     assert capsys.readouterr().out == f"Mia é{original.generate('Mia é', 9)}\n" and not (tmp_path / "empty").exists()
-    chat_sft.main(["-g", str(out), f"--data={own / 'chat' / 'train.jsonl'}", "--num-iterations=1", "--eval-tokens=256"])
+    chat_sft.main(
+        ["-g", str(out), f"--data={chatty / 'chat' / 'train.jsonl'}", "--num-iterations=1", "--eval-tokens=256"]
+    )
     assert nanochat.load("sft/out").engine.is_chat
 
 
-def test_a_hub_repository_is_a_model_too(own, tmp_path, hub):
+def test_a_hub_repository_is_a_model_too(chatty, tmp_path, hub):
     export.main(["-i", "sft", "-g", "d2", f"--out={tmp_path / 'out'}"])
     for path, revision in (
         (path, revision) for path in (tmp_path / "out").iterdir() for revision in ("main", "0" * 40)
@@ -71,10 +73,10 @@ def test_a_hub_repository_is_a_model_too(own, tmp_path, hub):
     assert done.stdout == nanochat.load("sft/d2").chat("Hi", 6) + "\n"
 
 
-def test_a_folder_that_is_no_export_is_named(own, tmp_path):
+def test_a_folder_that_is_no_export_is_named(chatty, tmp_path):
     export.main(["-g", "d2", f"--out={tmp_path / 'out'}"])
     (tmp_path / "out" / "model.safetensors").write_bytes(b"half")
-    for name, message in [(tmp_path / "out", "model.safetensors is missing or damaged"), (own, "not written by")]:
+    for name, message in [(tmp_path / "out", "model.safetensors is missing or damaged"), (chatty, "not written by")]:
         with pytest.raises(nanochat.UserError, match=message):
             nanochat.load(name)
 
@@ -145,20 +147,20 @@ def test_the_real_harness_gives_our_log_likelihoods(chatty, tmp_path, monkeypatc
         )
 
 
-def test_the_report_has_every_part_and_keeps_text_as_text(own, monkeypatch):
+def test_the_report_has_every_part_and_keeps_text_as_text(chatty, monkeypatch):
     hostile = "<script>alert(1)</script>"
     catalog.find("diffusion-d2").amend(user_config={"sample_prompts": [hostile[:8]]})
-    (own / "base_checkpoints" / "d2").rename(own / "base_checkpoints" / "<b>")
-    with (own / "base_checkpoints" / "<b>" / "metrics.jsonl").open("a") as file:
+    (chatty / "base_checkpoints" / "d2").rename(chatty / "base_checkpoints" / "<b>")
+    with (chatty / "base_checkpoints" / "<b>" / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 4, "val/bpb": 2.5, "total_training_flops": 1e9}) + "\n")
-    questions = own / "chat" / "tuning.jsonl"
+    questions = chatty / "chat" / "tuning.jsonl"
     questions.write_text("".join(questions.read_text().splitlines(True)[:3]))
     chat_eval.main(["-g", "block-d2", f"--data={questions}", "-m", "3"])
     decode_eval.main(
         ["block-d2", "-i", "sft", f"--questions={questions}", "-m", "3", "--ways", "mode=causal", "steps=2"]
     )
     compare.main(["<b>", "diffusion-d2", "block-d2", *QUICK_EVAL])
-    [page] = (path.read_text() for path in (own / "base_eval").glob("*.html"))
+    [page] = (path.read_text() for path in (chatty / "base_eval").glob("*.html"))
     assert re.findall("<h2>(.*?)</h2>", page) == [
         *("Which model won", "Validation during training", "The table", "Chat", "Quality against forward passes"),
         *("Samples, at temperature 0", "To repeat this"),
@@ -178,12 +180,12 @@ def test_the_verdict_tells_a_win_from_noise():
     assert "b beats a" in lines[0] and "a beats b" in lines[1] and all("could be noise" in line for line in lines[2:])
 
 
-def test_bench_measures_every_part_and_the_plan_shows_its_hours(own, tmp_path, capsys):
+def test_bench_measures_every_part_and_the_plan_shows_its_hours(chatty, tmp_path, capsys):
     (tmp_path / "few.toml").write_text(
         "[tok_train]\nvocab-size = 512\n[base_train]\n" + "".join(flag[2:] + "\n" for flag in TINY)
     )
-    shutil.rmtree(own / "base_checkpoints")
-    shutil.rmtree(own / "chatsft_checkpoints")
+    shutil.rmtree(chatty / "base_checkpoints")
+    shutil.rmtree(chatty / "chatsft_checkpoints")
     sizes = ["--repeats=1", "--decode-tokens=4", "--prompt-tokens=4", "--batch-sizes=2"]
     bench.main([f"--config={tmp_path / 'few.toml'}", *sizes, "--max-per-task=1", f"--json={tmp_path / 'out.json'}"])
     results = read_json(tmp_path / "out.json")
@@ -191,7 +193,7 @@ def test_bench_measures_every_part_and_the_plan_shows_its_hours(own, tmp_path, c
         assert results[name].keys() == {"train", "trained", "core_items_a_second", "decoding"}
     train = results["ar"]["train"]
     assert train["projected_seconds"] == approx(4 * 256 / train["tokens_a_second"]["median"])
-    (own / "base_data_climbmix").rename(own / "base_data")
+    (chatty / "base_data_climbmix").rename(chatty / "base_data")
     capsys.readouterr()
     speedrun.main([str(tmp_path / "few.toml"), "--dry-run", "--recipe=best", "--rl"])
     plan = capsys.readouterr().out

@@ -147,6 +147,7 @@ function send(question) {
 
 function newChat() {
   running?.abort();
+  showBusy(false); // at once, or a message typed before the old reply winds down would not be sent
   turns = [];
   $("turns").replaceChildren();
   $("welcome").hidden = false;
