@@ -105,7 +105,8 @@ class KVCache:
         """No fed token lies before `first`, or at `seen` or later."""
         tokens, previous, positions, limits, slots = inputs  # (B, T) each
         config, rows = self.model.config, len(tokens)
-        windows, row_index = config.windows, self.slots[:rows, None]
+        windows = config.windows
+        place = (slice(rows), slice(first, seen)) if seen - first == 1 else (self.slots[:rows, None], slots)
 
         def mask_for(window: int) -> Mask:
             if seen - first == 1:  # one token a row, all in one place: `remember` returns just its window
@@ -114,11 +115,10 @@ class KVCache:
             return (keys >= at - window) & (keys <= at + window) & (keys < limits[:, None, :, None])
 
         def remember(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = (each[:rows] for each in self.layers[layer])  # (B, slots, K, d) each
-            place = (slice(None), slice(first, seen)) if seen - first == 1 else (row_index, slots)
+            keys, values = self.layers[layer]  # (all rows, slots, K, d) each
             keys[place], values[place] = k, v
             visible = slice(max(0, first - windows[layer]), seen)
-            return keys[:, visible], values[:, visible]
+            return keys[:rows, visible], values[:rows, visible]
 
         layout = Layout(
             self.cos[positions], self.sin[positions], False, per_layer(config, mask_for), previous, remember

@@ -13,10 +13,16 @@ from nanochat.model.config import SMEAR_CHANNELS, VE_GATE_CHANNELS, GPTConfig
 
 LOGIT_CAP = 15
 IGNORE = -1  # a target that is not scored
+NORM_EPSILON = 2**-23
+_CPU_EPSILON = torch.tensor(NORM_EPSILON, device="cpu")
 
 
 def norm(x: Tensor) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], eps=2**-23)
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return torch.rms_norm(x, x.shape[-1:], eps=NORM_EPSILON)
+    # A CPU has no fused kernel for it. This is the same in fewer operations, which is what a decoding pass costs.
+    size = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x * torch.addcmul(_CPU_EPSILON, size, size, value=1 / x.size(-1)).rsqrt_()
 
 
 class Linear(nn.Linear):

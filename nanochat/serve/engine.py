@@ -177,7 +177,7 @@ class Engine:
 
 def new_tokens(job: Job, tokens: list[int]) -> list[int]:
     """Without those that the template gave."""
-    return [token for i, token in enumerate(tokens) if not job.template or job.template[i] == MASK]
+    return [token for i, token in enumerate(tokens) if job.template[i] == MASK] if job.template else tokens
 
 
 class SettledText:
