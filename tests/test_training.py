@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanochat import runtime
 from nanochat.errors import UserError
-from nanochat.model import backends, speedups
+from nanochat.model import backends, matmul, speedups
 from nanochat.model.attention import attend
 from nanochat.objectives.base import Noise
 from nanochat.runtime import Runtime
@@ -305,3 +305,25 @@ def test_a_new_sparse_mask_at_every_step_compiles_nothing_new():
     sparse = [objective.loss(objective.training_batch(ROWS, Noise(0, step, 0, 4)))[0] for step in range(4)]
     torch.testing.assert_close(sparse, dense)
     assert len(graphs) == 2
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch's oneDNN")
+@pytest.mark.parametrize(("inputs", "outputs"), [(24, 40), (40, 24), (12, 1)])
+def test_onednn_gives_the_product_and_its_gradients(monkeypatch, inputs, outputs):
+    monkeypatch.setattr(matmul, "HAS_ONEDNN", True)
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    rng = torch.Generator().manual_seed(0)
+    wide, weight, grad = (
+        torch.randn(shape, generator=rng) for shape in ((3, 7, 50), (outputs, inputs), (3, 7, outputs))
+    )
+    leaves = wide.requires_grad_(), weight.requires_grad_()
+    results = []
+    for linear in (
+        matmul.linear,
+        torch.compile(matmul.linear, backend="aot_eager", fullgraph=True),
+        torch.nn.functional.linear,
+    ):
+        y = linear(wide[..., :inputs], weight)  # a slice, as the gates take
+        results.append((y, *torch.autograd.grad(y, leaves, grad)))
+    assert "onednn" in matmul.linear(wide[..., :inputs], weight).grad_fn.next_functions[0][0].name()
+    torch.testing.assert_close(results[:2], [results[2]] * 2)

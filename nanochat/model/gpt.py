@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nanochat.model.attention import Layout, any_shape_kernels, attend, make_layout, rotate
 from nanochat.model.config import SMEAR_CHANNELS, VE_GATE_CHANNELS, GPTConfig
+from nanochat.model.matmul import linear
 
 LOGIT_CAP = 15
 IGNORE = -1  # a target that is not scored
@@ -36,7 +37,7 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        return F.linear(input, weight if weight.dtype == input.dtype else weight.to(input.dtype))
+        return linear(input, weight if weight.dtype == input.dtype else weight.to(input.dtype))
 
 
 class Table(nn.Module):
