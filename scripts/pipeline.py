@@ -92,6 +92,10 @@ class Pipeline:
         served += [f"rl/{tag}" for tag in first if args.rl]
         self.serve_flags = [word for name in served for word in ("-g", name)]
 
+    def is_outdated(self) -> bool:
+        """Whether a tokenizer made since has fewer tokens than were planned for, which changes AR's FLOPs."""
+        return not self.tokenizer and tokenizer_path().exists() and Tokenizer.load().vocab_size != self.vocab_size
+
     def _run_flags(self, objective: str) -> list[str]:
         flags = [*self.flags, f"--objective={objective}"]
         if (run := os.environ.get("WANDB_RUN", "dummy")) != "dummy":
@@ -156,7 +160,7 @@ class Pipeline:
         if shards.read_dir() != shards.write_dir():
             return [Stage(f"Use the shards in {shards.read_dir()}", True)]
         total = dataset.build_parser().parse([self.config]).num_files
-        counts = [total] if self.tokenizer or 0 < total <= TOKENIZER_SHARDS else [TOKENIZER_SHARDS, total]
+        counts = [total] if 0 < total <= TOKENIZER_SHARDS else [TOKENIZER_SHARDS, total]
         return [
             Stage(
                 f"Download {n if n > 0 else 'all'} shard(s) of ClimbMix",

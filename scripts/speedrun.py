@@ -111,6 +111,9 @@ def main(argv: list[str] | None) -> None:
             progress += f", about {units.duration(flops_left / flops_per_second)} of training left"
         print(f"\n== [{number}/{len(stages)}] {stage.title} ({progress})", flush=True)
         stage.run()
+        if pipeline.is_outdated():
+            pipeline = Pipeline(args, bench_home)
+            stages[number:] = pipeline.stages[number:]
         flops_per_second = stage.flops / (time.perf_counter() - now) or flops_per_second
     print(f"\nFinished in {units.duration(time.perf_counter() - started)}. To use these models with other commands:")
     print(f"  export NANOCHAT_BASE_DIR={shlex.quote(str(base_dir()))}")

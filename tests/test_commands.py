@@ -9,10 +9,11 @@ import torch
 from helpers import ROOT, TINY, python, read_json, settings_of
 
 from nanochat.data import shards, world_chat
+from nanochat.data.tokenizer import Tokenizer
 from nanochat.flags import PRESET_DIR
 from nanochat.train.plan import make_plan
 from scripts import __main__ as cli
-from scripts import base_eval, compare, speedrun, stages
+from scripts import base_eval, base_train, compare, speedrun, stages
 
 FEW_STEPS = """
 [speedrun]
@@ -231,6 +232,23 @@ def test_the_wheel_runs_the_pipeline_and_skips_what_is_done(config, tmp_path, ba
     config.write_text(FEW_STEPS.replace("num-iterations = 3", "num-iterations = 5"))
     with pytest.raises(SystemExit, match="holds another run: --num-iterations was 3 and is now 5"):
         speedrun.main([str(config)])
+
+
+def test_flops_stay_equal_when_the_text_gives_fewer_tokens_than_were_asked_for(config, monkeypatch):
+    config.write_text(FEW_STEPS.replace("= 400", "= 4000").replace("num-iterations = 3", "num-iterations = 300"))
+    plans = []
+
+    def launch(argv):
+        name, *flags = argv[argv.index("-m") + 1 :]
+        if name == "scripts.tok_train":
+            cli.main(["tok_train", *flags])
+        if name == "scripts.base_train":
+            plans.append(make_plan(base_train.parse(flags), Tokenizer.load().vocab_size))
+
+    monkeypatch.setattr(stages, "_launch", launch)
+    speedrun.main([str(config), "--recipe=best"])
+    assert Tokenizer.load().vocab_size < 1000
+    assert [plan.flops for plan in plans] == pytest.approx([plans[0].flops] * 3, rel=0.005)
 
 
 def test_own_text_skips_fine_tuning_unless_there_are_conversations(tmp_path, capsys):
