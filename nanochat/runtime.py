@@ -6,6 +6,8 @@ import os
 import platform
 import signal
 import threading
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -144,6 +146,24 @@ def keep_freed_memory() -> None:
     mallopt(trim_threshold, 2**28)
 
 
+def fresh_store() -> dist.Store:
+    """torchrun keeps its store across restarts, so a new worker could read a dead one's address there, and hang.
+
+    Rank 0 gives a new prefix to every rank that draws a ticket. The restart count will not do: nodes differ on it.
+    """
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    if rank:
+        prefix = store.get(f"ticket/{store.add('tickets', 1)}").decode()
+        store.add(prefix, 1)
+    else:
+        prefix, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+        while store.add(prefix, 0) < world_size - 1 and time.monotonic() < deadline:
+            for ticket in range(1, store.add("tickets", 0) + 1):
+                store.set(f"ticket/{ticket}", prefix)
+            time.sleep(0.01)
+    return dist.PrefixStore(prefix, store)
+
+
 @contextmanager
 def start(device_type: str = "") -> Iterator[Runtime]:
     """Pick the device and, under torchrun, join the process group: NCCL on CUDA, gloo on CPU."""
@@ -160,8 +180,8 @@ def start(device_type: str = "") -> Iterator[Runtime]:
         keep_freed_memory()
     runtime = Runtime(device, choose_dtype(device), rank, world_size)
     if launched:
-        cuda = device.type == "cuda"
-        dist.init_process_group("nccl" if cuda else "gloo", device_id=device if cuda else None)
+        backend, card = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, store=fresh_store(), rank=rank, world_size=world_size, device_id=card)
     try:
         yield runtime
     except torch.OutOfMemoryError as error:

@@ -319,6 +319,11 @@ def kill_all(process):
     process.communicate()  # the pipe closes when the last of them is gone
 
 
+def test_restarted_workers_do_not_find_the_dead_ones_addresses():
+    out = torchrun(2, "--max-restarts=2", ROOT / "tests" / "restarting_worker.py").stdout
+    assert out.splitlines() == [f"met in attempts {[attempt] * 2}" for attempt in range(3)]
+
+
 def test_two_ranks_come_through_kills_a_signal_and_a_restart_on_two_nodes(small, tmp_path):
     steps, rng = 6 * KILLS + 60, random.Random(0)
     flags = ["--objective=diffusion", "--recipe=best", f"--num-iterations={steps}", "--resume", "--eval-every=20"]
