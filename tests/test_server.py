@@ -1,5 +1,6 @@
 """The HTTP API, through real clients."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 import pytest
 from echo_server import serve
 
+from nanochat.serve.requests import event_stream
 from scripts import chat_web
 
 
@@ -169,6 +171,22 @@ def test_hanging_up_stops_the_work(http, server, stream):
     wait_until_idle(http)
     assert events(http.post("/chat/completions", json=say("x")))[0]["token"] == "x"
     assert len(server[1].inputs) < 20  # the whole reply would take 90 passes
+
+
+def test_a_backlog_of_events_lets_the_loop_run():
+    seen = []
+
+    async def backlog():
+        for i in range(3):
+            asyncio.get_running_loop().call_soon(seen.append, "other work")
+            yield {"i": i}
+
+    async def read():
+        async for _ in event_stream(backlog()).body_iterator:
+            seen.append("event")
+
+    asyncio.run(read())
+    assert seen == ["event", "other work"] * 3
 
 
 def test_the_queue_is_bounded(http):

@@ -1,5 +1,6 @@
 """What every endpoint's request has in common: its limits, its model, and how it becomes a stream of text."""
 
+import asyncio
 import json
 import random
 from collections.abc import AsyncIterator
@@ -99,5 +100,9 @@ async def settled(frames: AsyncIterator[Frame], text: SettledText) -> AsyncItera
 
 
 def event_stream(events: AsyncIterator[dict[str, Any] | str]) -> StreamingResponse:
-    lines = (f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" async for event in events)
-    return StreamingResponse(lines, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+    async def lines() -> AsyncIterator[str]:
+        async for event in events:
+            yield f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+            await asyncio.sleep(0)  # or a backlog would hold the loop, and be written to a client that has left
+
+    return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
