@@ -257,7 +257,7 @@ def test_shards_keep_their_split_and_are_never_overwritten(tmp_path, monkeypatch
         ("a.docx", b"", "Convert it"),
         ("a.txt", b"ok\n\nca\xe9", "line 3 is not UTF-8"),
         ("a.txt.gz", b"plain", "cannot be read"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "cannot be read"),
         ("a.json", b'[{"text": "a"},\n{"text": ', "line 2 is not JSON"),
         ("a.json", b'{"data": [{"text": "a"}]}', "no field text. It has: data"),
         ("a.csv", b"id;text\n1;a", "line 1 has no field text. It has: id;text.* with commas"),
