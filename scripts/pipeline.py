@@ -92,10 +92,6 @@ class Pipeline:
         served += [f"rl/{tag}" for tag in first if args.rl]
         self.serve_flags = [word for name in served for word in ("-g", name)]
 
-    def is_outdated(self) -> bool:
-        """Whether a tokenizer made since has fewer tokens than were planned for, which changes AR's FLOPs."""
-        return not self.tokenizer and tokenizer_path().exists() and Tokenizer.load().vocab_size != self.vocab_size
-
     def _run_flags(self, objective: str) -> list[str]:
         flags = [*self.flags, f"--objective={objective}"]
         if (run := os.environ.get("WANDB_RUN", "dummy")) != "dummy":

@@ -15,6 +15,7 @@ import torch
 
 from nanochat import units
 from nanochat.data.readers import HUB
+from nanochat.data.tokenizer import tokenizer_path
 from nanochat.errors import UserError, command, suggest
 from nanochat.files import base_dir, json_digest
 from nanochat.flags import Parser, comma_list, config_path, natural, positive
@@ -111,7 +112,8 @@ def main(argv: list[str] | None) -> None:
             progress += f", about {units.duration(flops_left / flops_per_second)} of training left"
         print(f"\n== [{number}/{len(stages)}] {stage.title} ({progress})", flush=True)
         stage.run()
-        if pipeline.is_outdated():
+        if not pipeline.tokenizer and tokenizer_path().exists():
+            # It may have fewer tokens than were asked for, which changes AR's FLOPs. The stages keep their places.
             pipeline = Pipeline(args, bench_home)
             stages[number:] = pipeline.stages[number:]
         flops_per_second = stage.flops / (time.perf_counter() - now) or flops_per_second

@@ -13,7 +13,7 @@ from nanochat.data.tokenizer import Tokenizer
 from nanochat.flags import PRESET_DIR
 from nanochat.train.plan import make_plan
 from scripts import __main__ as cli
-from scripts import base_eval, base_train, compare, speedrun, stages
+from scripts import base_eval, compare, speedrun, stages
 
 FEW_STEPS = """
 [speedrun]
@@ -243,7 +243,7 @@ def test_flops_stay_equal_when_the_text_gives_fewer_tokens_than_were_asked_for(c
         if name == "scripts.tok_train":
             cli.main(["tok_train", *flags])
         if name == "scripts.base_train":
-            plans.append(make_plan(base_train.parse(flags), Tokenizer.load().vocab_size))
+            plans.append(make_plan(settings_of(*flags), Tokenizer.load().vocab_size))
 
     monkeypatch.setattr(stages, "_launch", launch)
     speedrun.main([str(config), "--recipe=best"])
