@@ -98,7 +98,8 @@ def metrics(base, tag, source="base"):
 def random_model(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_heads=2, runtime=CPU, **recipe):
     """With every weight random: a fresh network has zero projections, so its tokens do not yet see each other."""
     kind = OBJECTIVES[name]
-    config = GPTConfig(
+    full_recipe = replace(kind.recipes["plain"], **recipe)
+    shape = GPTConfig(
         sequence_len=seq_len,
         vocab_size=vocab_size,
         n_layer=layers,
@@ -106,16 +107,15 @@ def random_model(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_head
         n_kv_head=kv_heads,
         n_embd=32,
         window_pattern=pattern,
-        extra_tokens=kind.extra_tokens,
-        conditioned=kind.conditioned,
     )
+    config = kind.network_config(shape, full_recipe)
     network = GPT(config, runtime.device, runtime.dtype)
     rng = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in network.parameters():
             mean = 0.7 if parameter.ndim == 1 else 0.0  # the lambdas are factors, which should not be near 0
             parameter.copy_(mean + 0.2 * torch.randn(parameter.shape, generator=rng))
-    return LanguageModel(network, kind(config, replace(kind.recipes["plain"], **recipe)))
+    return LanguageModel(network, kind(config, full_recipe))
 
 
 class Stub(LanguageModel):

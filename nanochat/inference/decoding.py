@@ -106,17 +106,18 @@ def _sample_all(states: list[SequenceState], inputs: list[ForwardInput], logits:
     logit_row = 0
     for index, (state, forward_input) in enumerate(zip(states, inputs, strict=True)):
         params = state.request.sampling
-        settings = (params.temperature, params.top_k, params.top_p, params.order, tuple(state.request.banned))
         for position in forward_input.predicts:
-            groups[settings].append((index, logit_row, noise_key(params.seed, position, forward_input.attempt)))
+            settings = (params.temperature, params.top_k, params.top_p, params.order)
+            key = noise_key(params.seed, position, forward_input.attempt)
+            groups[settings, state.request.banned_at(position)].append((index, logit_row, key))
             logit_row += 1
 
-    sampled: list[list[SampledToken]] = [[] for _ in states]
-    for members in groups.values():
+    by_logit_row: dict[int, SampledToken] = {}
+    for (_, banned), members in groups.items():
         owners, logit_rows, keys = zip(*members, strict=True)
-        request = states[owners[0]].request
         group_logits = logits if len(groups) == 1 else logits[list(logit_rows)]
-        tokens = sample(group_logits, list(keys), request.sampling, request.banned)
-        for owner, token in zip(owners, tokens, strict=True):
-            sampled[owner].append(token)
-    return sampled
+        tokens = sample(group_logits, list(keys), states[owners[0]].request.sampling, banned)
+        by_logit_row.update(zip(logit_rows, tokens, strict=True))
+
+    in_order = (by_logit_row[row] for row in range(logit_row))
+    return [[next(in_order) for _ in each.predicts] for each in inputs]

@@ -29,10 +29,17 @@ class GenerationRequest:
     sampling: SamplingParams
     stop: Collection[int] = ()  # tokens that end the text, and are left out of it
     tool: Tool | None = None
-    # Instead of open-ended text: fill the MASKs of `template`, with none of `banned`. `closing` is seen after it.
+    # Instead of open-ended text: fill the MASKs of `template`. `closing` is seen after it.
     template: list[int] | None = None
-    banned: Sequence[int] = ()
     closing: Sequence[int] = ()
+    banned: Sequence[int] = ()  # tokens that are never drawn
+    min_tokens: int = 0  # the tokens of `stop` cannot be drawn before this many others
+
+    def banned_at(self, position: int) -> tuple[int, ...]:
+        """The tokens that cannot be drawn at this position of the response."""
+        if position < self.min_tokens:
+            return (*self.banned, *self.stop)
+        return tuple(self.banned)
 
 
 class ForwardInput(NamedTuple):

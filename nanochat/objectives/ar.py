@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nanochat.inference.sampling import SampledToken
@@ -36,7 +35,9 @@ class Autoregressive(Objective):
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
         inputs = rows[:, :-1]  # (B, T)
         targets = rows[:, 1:]  # (B, T)
-        return Batch(inputs, targets, weights=torch.ones(targets.shape), n_tokens=targets.numel(), causal=True)
+        is_text = targets < self.config.vocab_size  # a marker of `fim.py` is only read
+        targets = targets.where(is_text, IGNORE)
+        return Batch(inputs, targets, weights=is_text.float(), n_tokens=int(is_text.sum()), causal=True)
 
     def validation_batch(self, rows: Tensor, noise: Noise) -> Batch:
         return self.training_batch(rows, noise)

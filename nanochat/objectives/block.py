@@ -7,25 +7,26 @@ the three ways to decode.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from nanochat.common.errors import UserError
-from nanochat.common.flags import positive
+from nanochat.common.flags import fraction, positive
 from nanochat.inference.sampling import SampledToken
 from nanochat.inference.scoring import Scorer, Scoring, ScoringRequest, Span
 from nanochat.inference.sequence import MASK, ForwardInput, SequenceState, Window
+from nanochat.model.config import GPTConfig
 from nanochat.model.gpt import GPT, IGNORE
-from nanochat.objectives import mdlm, mdlm_scoring, two_streams, unmasking
+from nanochat.objectives import fim, mdlm, mdlm_scoring, two_streams, unmasking
 from nanochat.objectives.ar import Autoregressive
 from nanochat.objectives.batch import Batch, Example
 from nanochat.objectives.mdlm_scoring import Denoiser
 from nanochat.objectives.noise import Noise
 from nanochat.objectives.protocol import Objective, RowFlops
-from nanochat.objectives.recipe import Recipe, ar_share_option, loss_weight_option, option, shift_option
+from nanochat.objectives.recipe import Recipe, RecipeJson, ar_share_option, loss_weight_option, option, shift_option
 from nanochat.objectives.two_streams import Blocks
 
 NOISY_FRACTION = 0.25  # of a training row's blocks get a noisy copy
@@ -38,15 +39,25 @@ def noisy_blocks(length: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class BlockRecipe(Recipe):
+    """A checkpoint that lacks an option has the value here. New runs start from `BlockDiffusion.recipes`."""
+
     loss_weight: str = loss_weight_option("uniform")
     shift: bool = shift_option(True)
     ar_share: float = ar_share_option(0.7)
     block_size: int = option(8, "tokens that are denoised together", type=positive)
+    fim_share: float = option(0.0, "fraction of the documents that teach filling a gap", type=fraction)
 
     def check(self, sequence_len: int) -> None:
         super().check(sequence_len)
         if not 2 <= self.block_size <= sequence_len // 2:
             raise UserError(f"--block-size is {self.block_size}. It must be from 2 to half of --max-seq-len.")
+
+    def to_json(self) -> RecipeJson:
+        """Without what is off, so that such a checkpoint keeps format 1, and older releases open it."""
+        stored = super().to_json()
+        if not self.fim_share:
+            del stored["fim_share"]
+        return stored
 
 
 class BlockDiffusion(Objective):
@@ -61,9 +72,19 @@ class BlockDiffusion(Objective):
     exact_decoding = {"order": "left-to-right"}
     recipe: BlockRecipe
 
+    @classmethod
+    def network_config(cls, shape: GPTConfig, recipe: BlockRecipe) -> GPTConfig:
+        config = super().network_config(shape, recipe)
+        n_markers = len(fim.Markers._fields) if recipe.fim_share else 0
+        return replace(config, extra_tokens=config.extra_tokens + n_markers)
+
     @property
     def mask_id(self) -> int:
         return self.config.vocab_size
+
+    @property
+    def _markers(self) -> fim.Markers:
+        return fim.Markers(suffix=self.mask_id + 1, text=self.mask_id + 2)
 
     @cached_property
     def causal_stream(self) -> Autoregressive:
@@ -80,6 +101,8 @@ class BlockDiffusion(Objective):
             parts.append("shift")
         if self.recipe.ar_share:
             parts.append(f"{self.recipe.ar_share:.0%} AR")
+        if self.recipe.fim_share:
+            parts.append(f"{self.recipe.fim_share:.0%} FIM")
         return ", ".join(parts)
 
     def row_flops(self) -> RowFlops:
@@ -91,6 +114,11 @@ class BlockDiffusion(Objective):
         )
 
     # Training
+
+    def training_rows(self, rows: Tensor, noise: Noise) -> Tensor:
+        if not self.recipe.fim_share:
+            return rows
+        return fim.rearrange(rows, self._markers, self.recipe.fim_share, seed=[noise.seed, noise.step])
 
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
         """Some blocks of a grid. The grid's offset is random, because a prompt can end anywhere."""
@@ -108,10 +136,12 @@ class BlockDiffusion(Objective):
 
     def _pretraining_batch(self, rows: Tensor, starts: np.ndarray, noise: Noise, validation: bool) -> Batch:
         size = self.recipe.block_size
-        padded = np.pad(rows, ((0, 0), (0, size)), constant_values=IGNORE)  # the last block may run past the row
+        clean = self.causal_stream.training_batch(rows, noise)
+        # Target i is token i + 1. The last block may run past the row.
+        padded = np.pad(clean.targets, ((0, 0), (1, size)), constant_values=IGNORE)
         blocks = Blocks(starts[None], padded[:, starts[:, None] + np.arange(size)])
         draws = noise.uniform(len(rows), len(starts) * (size + 2)).numpy().reshape(len(rows), len(starts), size + 2)
-        return self._join(self.causal_stream.training_batch(rows, noise), blocks, draws, validation)
+        return self._join(clean, blocks, draws, validation)
 
     def _join(self, clean: Batch, blocks: Blocks, draws: np.ndarray, validation: bool) -> Batch:
         uniform_weight = self.recipe.loss_weight == "uniform" and not validation
@@ -167,6 +197,9 @@ class BlockDiffusion(Objective):
         return sum(start >= span.start for start in block_starts)
 
     # Decoding
+
+    def fim_prompt(self, bos: int, prefix: list[int], suffix: list[int]) -> list[int] | None:
+        return fim.prompt(bos, self._markers, prefix, suffix) if self.recipe.fim_share else None
 
     @property
     def lookahead(self) -> int:

@@ -7,6 +7,7 @@ commands that need that group say so.
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -65,6 +66,11 @@ class Objective(ScoringRules, Protocol):
         return cls.recipes.get(name, cls.recipes["plain"])
 
     @classmethod
+    def network_config(cls, shape: GPTConfig, recipe: Any) -> GPTConfig:
+        """The network of this shape, with whatever the objective adds to it under this recipe."""
+        return replace(shape, extra_tokens=cls.extra_tokens, conditioned=cls.conditioned)
+
+    @classmethod
     def supports(cls, part: str) -> bool:
         """Whether the class has written this one of PARTS."""
         return getattr(cls, PARTS[part]) is not getattr(Objective, PARTS[part])
@@ -85,6 +91,10 @@ class Objective(ScoringRules, Protocol):
     @abstractmethod
     def row_flops(self) -> RowFlops:
         """Runs are compared at equal FLOPs, so count them all."""
+
+    def training_rows(self, rows: Tensor, noise: Noise) -> Tensor:
+        """A change to the (B, T+1) text itself, which the plain AR rows of --ar-share get too."""
+        return rows
 
     @abstractmethod
     def training_batch(self, rows: Tensor, noise: Noise) -> Batch:
@@ -121,6 +131,10 @@ class Objective(ScoringRules, Protocol):
     def commit(self, state: SequenceState, sampled: list[SampledToken]) -> None:
         """Write some of that pass's tokens into the state. Set `state.window` to None once they are final."""
         raise self.unsupported("decoding")
+
+    def fim_prompt(self, bos: int, prefix: list[int], suffix: list[int]) -> list[int] | None:
+        """The prompt whose continuation, up to BOS, fills the gap between the two, if the model has learned one."""
+        return None
 
     @property
     def lookahead(self) -> int:
