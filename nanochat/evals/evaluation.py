@@ -22,7 +22,7 @@ from nanochat.evals.core import CoreTask
 from nanochat.evals.evaluated_model import EvaluatedModel, identity
 from nanochat.evals.progress import progress_bar
 from nanochat.evals.results import BaseResult, BpbResult, CoreResult, ItemResult, TaskResult
-from nanochat.evals.settings import AtMost, EvalSettings
+from nanochat.evals.settings import EvalSettings
 from nanochat.evals.store import Cost, PartialResults, SavedResult
 from nanochat.inference.scoring import Scoring
 
@@ -50,9 +50,9 @@ class BpbEvaluation:
 
         batch_size = settings.device_batch_size
         ranks = runtime.world_size
-        n_batches = bpb.count_batches(settings.split_tokens, batch_size, self.context, ranks, "--split-tokens")
+        n_batches = bpb.count_batches(settings.bpb_tokens, batch_size, self.context, ranks, settings.bpb_tokens_flag)
         self.n_tokens = n_batches * batch_size * self.context * ranks  # of each split
-        self.stops_after_one_pass = isinstance(settings.split_tokens, AtMost)
+        self.stops_after_one_pass = settings.split_tokens is None
         for split in SPLITS:
             check_shards(split, ranks)
         key = {

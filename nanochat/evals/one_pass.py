@@ -4,7 +4,7 @@ The training loader goes round a small split again and again, and pools several 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -36,9 +36,10 @@ def read_rows(
         return torch.from_numpy(rows)
 
     flat_rows = rows.reshape(-1, seq_len + 1)
-    texts = itertools.islice(shards.documents(split), runtime.rank, None, runtime.world_size)
+    all_rows = rows_in_order(tokenizer, split, seq_len, fewest=runtime.world_size)
+    own_rows = itertools.islice(all_rows, runtime.rank, None, runtime.world_size)
     n_rows = 0
-    for row in itertools.islice(pack(texts, tokenizer, seq_len), len(flat_rows)):
+    for row in itertools.islice(own_rows, len(flat_rows)):
         flat_rows[n_rows] = row
         n_rows += 1
 
@@ -48,21 +49,20 @@ def read_rows(
     return torch.from_numpy(flat_rows[: n_batches * batch_size].reshape(n_batches, batch_size, -1))
 
 
-def pack(texts: Iterable[str], tokenizer: Tokenizer, seq_len: int) -> Iterator[list[int]]:
-    """Rows of a BOS and the next T tokens of the documents. Only text too short for one row is padded, with BOS."""
-    waiting: list[int] = []
-    has_full_row = False
-    for text in texts:
-        tokens = tokenizer.encode_document(text)
-        waiting += tokens if waiting else tokens[1:]  # a row brings its own BOS
-        n_packed = len(waiting) // seq_len * seq_len
-        for start in range(0, n_packed, seq_len):
-            has_full_row = True
-            yield [tokenizer.bos, *waiting[start : start + seq_len]]
-        del waiting[:n_packed]
-    if not has_full_row:
-        padding = [tokenizer.bos] * (seq_len - len(waiting))
-        yield [tokenizer.bos, *waiting, *padding]
+def rows_in_order(tokenizer: Tokenizer, split: str, seq_len: int, fewest: int) -> Iterator[np.ndarray]:
+    """The full (T+1,) rows of one pass. Where the text is too short for `fewest` of them, BOS pads it."""
+    loader = Loader(tokenizer, split, batch_size=1, seq_len=seq_len)
+    loader.packing = shards.WHOLE
+    for index in itertools.count():
+        n_unserved = max(0, loader.n_documents - loader.documents_served)
+        [row] = next(loader).numpy()
+        if loader.epoch > 1:
+            if index >= fewest:
+                return
+            repeat_starts = np.flatnonzero(row == tokenizer.bos)[n_unserved:]
+            if len(repeat_starts):
+                row[repeat_starts[0] :] = tokenizer.bos
+        yield row
 
 
 def estimate_tokens(tokenizer: Tokenizer, split: str) -> int:

@@ -9,10 +9,6 @@ from nanochat.common.runtime import DEVICE_TYPES
 from nanochat.inference.scoring import SCORING_METHODS, Scoring
 
 
-class AtMost(int):
-    """A budget of tokens that nobody chose. It is cut to one pass over a split that is smaller."""
-
-
 @dataclass(frozen=True)
 class EvalSettings:
     """Each field has the name of its flag, whose help says what it means."""
@@ -25,13 +21,23 @@ class EvalSettings:
     draws: int = Scoring.draws
     all_losses: bool = False
     # bpb
-    split_tokens: int = AtMost(40 * 2**19)
+    max_split_tokens: int = 40 * 2**19
+    split_tokens: int | None = None
     chain_positions: int = 8192
     device_batch_size: int = 32
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> "EvalSettings":
         return cls(**{field.name: getattr(args, field.name) for field in fields(cls)})
+
+    @property
+    def bpb_tokens(self) -> int:
+        """Of each split. Without --split-tokens, a smaller validation split lowers it."""
+        return self.split_tokens or self.max_split_tokens
+
+    @property
+    def bpb_tokens_flag(self) -> str:
+        return "--split-tokens" if self.split_tokens else "--max-split-tokens"
 
     def file_name_words(self) -> list[str]:
         """For a result's file name, so that a quick look does not replace the full result."""
@@ -60,8 +66,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--draws", type=positive, default=default.draws, help="maskings of an answer, for --scoring bound")
     add("--all-losses", action="store_true", help="score every option to its end; slower for a diffusion model")
-    tokens_help = "tokens of each split for bpb; unless it is given, one pass over the validation text at the most"
-    add("--split-tokens", type=positive, default=default.split_tokens, help=tokens_help)
+    tokens_help = "tokens of each split for bpb, or fewer if the validation text is shorter"
+    add("--max-split-tokens", type=positive, default=default.max_split_tokens, help=tokens_help)
+    add("--split-tokens", type=positive, help="this many instead, even if text then repeats, as in nanochat")
     add("--chain-positions", type=positive, default=default.chain_positions, help="positions for left-to-right bpb")
     add("--device-batch-size", type=positive, default=default.device_batch_size, help="rows a pass for bpb")
     add("--device-type", choices=DEVICE_TYPES, default="", help="by default the first present of cuda, mps and cpu")

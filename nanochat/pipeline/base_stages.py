@@ -10,7 +10,8 @@ from nanochat.common import units
 from nanochat.common.errors import UserError
 from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.evals import bpb, generation
+from nanochat.evals import bpb, generation, one_pass
+from nanochat.evals.settings import EvalSettings
 from nanochat.inference.scoring import Scoring
 from nanochat.model import speedups
 from nanochat.objectives import OBJECTIVES
@@ -138,6 +139,7 @@ def table_stage(setup: SpeedrunSetup, options: Namespace) -> Stage:
     """`options` are compare's."""
     context = max(model.plan.config.sequence_len for model in setup.models)
     batch_tokens = options.device_batch_size * context * setup.ranks
+    settings = EvalSettings.from_flags(options)
 
     def bytes_for(rows: int) -> float:
         return inference_bytes(setup, rows * context)
@@ -148,16 +150,18 @@ def table_stage(setup: SpeedrunSetup, options: Namespace) -> Stage:
         if options.only == "chat":
             raise UserError("--only=chat leaves the base models without a table. Remove it.")
         if options.only != "tasks":
-            bpb.count_batches(options.split_tokens, options.device_batch_size, context, setup.ranks, "--split-tokens")
+            shape = (options.device_batch_size, context)
+            bpb.count_batches(settings.bpb_tokens, *shape, setup.ranks, settings.bpb_tokens_flag)
         tasks = {} if options.only == "bpb" else task_sizes(options.eval_bundle, options.tasks)
         setup.machine.check_fits("The table", bytes_for, options.device_batch_size, setup.ranks)
 
     work = [costs.starting(setup.machine)]
+    split_tokens = 0 if options.only == "tasks" else _split_tokens(setup, settings)
     for model in setup.models:
-        work += _scoring(setup, model, options, tasks)
+        work += _scoring(setup, model, settings, tasks, split_tokens)
     rehearsal_flags = [
         f"--max-per-task={_rehearsed_items(setup, options.max_per_task)}",
-        f"--split-tokens={min(options.split_tokens, 2 * batch_tokens)}",
+        f"--split-tokens={min(settings.bpb_tokens, 2 * batch_tokens)}",
         f"--chain-positions={min(options.chain_positions, 128 * setup.ranks)}",
         "--json=",  # a file that the config names is for the real figures
     ]
@@ -171,19 +175,28 @@ def table_stage(setup: SpeedrunSetup, options: Namespace) -> Stage:
     )
 
 
-def _scoring(setup: SpeedrunSetup, model: PlannedModel, options: Namespace, tasks: dict[str, TaskSize]) -> list[Work]:
+def _split_tokens(setup: SpeedrunSetup, settings: EvalSettings) -> int:
+    """That bpb will read of each split. Until the text is there, it is assumed to be long enough."""
+    if settings.split_tokens or setup.tokenizer is None or len(shards.all_paths()) < 2:
+        return settings.bpb_tokens
+    return min(settings.bpb_tokens, one_pass.estimate_tokens(setup.tokenizer, "val"))
+
+
+def _scoring(
+    setup: SpeedrunSetup, model: PlannedModel, settings: EvalSettings, tasks: dict[str, TaskSize], split_tokens: int
+) -> list[Work]:
     """For each of the model's columns: a block model has one as a denoiser, and one as a causal model."""
     kind = OBJECTIVES[model.objective]
     estimator = setup.estimator(model)
     length = model.plan.config.sequence_len
     columns_are_denoisers = [True, False] if kind.causal and kind.loss_is_bound else [kind.loss_is_bound]
-    effort = costs.Effort(Scoring(options.scoring, options.draws), options.all_losses)
+    effort = costs.Effort(Scoring(settings.scoring, settings.draws), settings.all_losses)
     work = []
     for denoiser in columns_are_denoisers:
-        work += estimator.core(tasks, options.max_per_task, denoiser, effort)
-        if options.only != "tasks":
-            work.append(estimator.bpb(2 * options.split_tokens, length))  # of the train and the val split
-            work.append(estimator.left_to_right(options.chain_positions, options.split_tokens / length, denoiser))
+        work += estimator.core(tasks, settings.max_per_task, denoiser, effort)
+        if split_tokens:
+            work.append(estimator.bpb(2 * split_tokens, length))  # of the train and the val split
+            work.append(estimator.left_to_right(settings.chain_positions, split_tokens / length, denoiser))
     return work
 
 

@@ -95,5 +95,5 @@ def test_presets_give_diffusion_twice_the_tokens_and_nothing_else(preset):
     assert diffusion.weight_decay == ar.weight_decay
     of_base_eval = vars(base_eval.build_parser().parse([f"--config={preset}"]))
     of_compare = vars(compare.build_parser().parse([f"--config={preset}"]))
-    for key in ("max_per_task", "split_tokens", "device_batch_size"):
+    for key in ("max_per_task", "max_split_tokens", "device_batch_size"):
         assert of_base_eval[key] == of_compare[key]

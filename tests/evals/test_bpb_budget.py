@@ -45,8 +45,11 @@ def test_a_small_split_is_read_once_and_a_large_one_as_the_loader_packs_it(small
 
     train_rows = one_pass.read_rows(tokenizer, "train", n_batches=2, batch_size=4, seq_len=32, runtime=CPU)
     assert torch.equal(train_rows, bpb.read_rows(tokenizer, "train", 256, 4, 32, CPU, flag=""))
-    [padded] = one_pass.pack(["Mia"], tokenizer, seq_len=32)
-    assert len(padded) == 33
+
+    # The text fills one of these rows and a half, and three ranks need a row each.
+    padded = np.stack(list(one_pass.rows_in_order(tokenizer, "val", len(whole) * 2 // 3, fewest=3)))
+    assert len(padded) == 3
+    assert padded[padded != tokenizer.bos].tolist() == ordinary
 
 
 def test_only_the_default_budget_is_cut_to_one_pass(small, tmp_path):
@@ -60,3 +63,4 @@ def test_only_the_default_budget_is_cut_to_one_pass(small, tmp_path):
     assert 0.9 * in_split < tokens() <= in_split
     beyond = (in_split // 1024 + 2) * 1024
     assert tokens(f"--split-tokens={beyond}") == beyond
+    assert tokens(f"--max-split-tokens={beyond}") <= in_split
