@@ -188,6 +188,12 @@ def rl_questions(seed: int) -> list[Talk]:
     return chosen
 
 
+def count_rl_questions() -> int:
+    """Without making the tens of thousands of talks that they are drawn from."""
+    reviewed_kinds = WEIGHTS.keys() - {"story", "greeting"}  # which have no one right reply
+    return len(sums()["train"]) + REVIEWS_PER_KIND * len(reviewed_kinds)
+
+
 def write_files(folder: Path, count: int, seed: int) -> None:
     """`count` conversations to fine-tune on, some to validate on, the held-out questions, and the questions for RL."""
     train = conversations(count, seed)

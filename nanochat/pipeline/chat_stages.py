@@ -157,7 +157,7 @@ def rl_sets(setup: SpeedrunSetup, model: PlannedModel) -> list[tuple[str, str]]:
 def _question_sizes(setup: SpeedrunSetup, settings: RlSettings) -> tuple[ChatSize, ChatSize]:
     """Of those to train on, and those to test on."""
     if sft_stages.uses_demo_chat(setup):
-        n_train = len(world_chat.rl_questions(seed=0))
+        n_train = world_chat.count_rl_questions()
         return ChatSize(n_train, sft_stages.DEMO_ROW_BYTES), ChatSize(DEMO_QUESTIONS, sft_stages.DEMO_ROW_BYTES)
     if not settings.data:
         return CHAT_SETS["GSM8K", "train"], CHAT_SETS["GSM8K", "test"]

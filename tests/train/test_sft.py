@@ -309,6 +309,7 @@ def test_the_demos_rl_reviews_every_kind_that_is_tested_and_no_held_out_question
     tuning, test = world_chat.questions(seed=0)
     sums = world_chat.sums()
     questions = world_chat.rl_questions(seed=0)
+    assert len(questions) == world_chat.count_rl_questions()
     held_out = {talk.turns[-2:] for talk in tuning + test + sums["tuning"] + sums["test"]}
     assert not held_out & {talk.turns[-2:] for talk in questions}
     assert set(sums["train"]) <= set(questions)
