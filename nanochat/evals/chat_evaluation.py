@@ -91,7 +91,7 @@ def evaluate(checkpoint: Checkpoint, tasks: list[ChatTask], settings: ChatSettin
     task_results = {task.name: _run_task(engine, identity, task, config, runtime) for task in tasks}
     result = ChatResult(
         objective=checkpoint.objective,
-        recipe=engine.model.objective.title,
+        recipe=evaluated_model.title(checkpoint),
         decoding=_describe_decoding(engine.model, config),
         choices=_describe_choices(engine.model),
         tasks=task_results,

@@ -6,6 +6,7 @@ from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.common.files import json_digest
 from nanochat.common.runtime import Runtime
 from nanochat.data.tokenizer import Tokenizer
+from nanochat.evals import store
 from nanochat.evals.core import Encode
 from nanochat.evals.hf import HuggingFaceModel
 from nanochat.evals.results import ModelFacts
@@ -26,13 +27,22 @@ class EvaluatedModel:
     model: LanguageModel | None = None
 
 
+def title(checkpoint: Checkpoint) -> str:
+    """The objective's, with the part of the recipe that only the trainer knows."""
+    return with_short_rows(checkpoint.make_objective().title, checkpoint.meta.get("short_share", 0.0))
+
+
+def with_short_rows(objective_title: str, short_share: float) -> str:
+    return f"{objective_title}, {100 * short_share:g}% short rows" if short_share else objective_title
+
+
 def facts_of(checkpoint: Checkpoint) -> ModelFacts:
     """What went into a model, with anything that it inherited from the model that its run started from."""
     meta = checkpoint.meta
     inherited = meta.get("inherited") or {"tokens": 0, "flops": 0}
     facts = ModelFacts(
         objective=checkpoint.objective,
-        recipe=checkpoint.make_objective().title,
+        recipe=title(checkpoint),
         context=checkpoint.config.sequence_len,
         step=checkpoint.step,
         tokens=None,
@@ -59,7 +69,8 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
 def identity(checkpoint: Checkpoint) -> str:
     """A digest of the weights and of how they are read. It does not depend on the model's name."""
     meta = checkpoint.meta
-    return json_digest([checkpoint.digest, meta["model_config"], checkpoint.objective, meta.get("recipe")])
+    code = store.outside_code(type(checkpoint.make_objective()))
+    return json_digest([checkpoint.digest, meta["model_config"], checkpoint.objective, meta.get("recipe"), *code])
 
 
 def from_checkpoint(checkpoint: Checkpoint, runtime: Runtime) -> list[EvaluatedModel]:

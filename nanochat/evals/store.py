@@ -7,12 +7,15 @@ import shutil
 import sys
 import uuid
 from collections.abc import Mapping
+from modulefinder import ModuleFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Generic, TypedDict, TypeVar
 
 from nanochat.common.files import base_dir, json_digest, write_text
 from nanochat.common.runtime import Runtime
 from nanochat.evals.results import ItemResult
+from nanochat.objectives.protocol import Objective
 
 T = TypeVar("T")
 
@@ -33,6 +36,29 @@ def scoring_code() -> list[Path]:
 def code_digest() -> str:
     """People change this code. A number from before the change must not be passed off as one from after it."""
     return json_digest([_syntax(path) for path in scoring_code()])
+
+
+def outside_code(kind: type[Objective]) -> list[str]:
+    """The syntax of whatever an objective has outside this package, which `code_digest` does not cover."""
+    paths: set[Path] = set()
+    for ancestor in kind.__mro__:
+        top_name = ancestor.__module__.partition(".")[0]
+        if Objective in ancestor.__mro__ and top_name != "nanochat":
+            paths.update(_source_files(sys.modules[top_name]))
+    return [_syntax(path) for path in sorted(paths)]
+
+
+def _source_files(module: ModuleType) -> list[Path]:
+    """A whole package, or else a module and those that it imports from its own folder."""
+    if hasattr(module, "__path__"):
+        return [path for folder in module.__path__ for path in Path(folder).rglob("*.py")]
+    file = getattr(module, "__file__", None)
+    if file is None:  # as in a notebook
+        return []
+    finder = ModuleFinder([str(Path(file).parent)], excludes=["nanochat", "numpy", "torch"])
+    finder.run_script(file)
+    files = [vars(found)["__file__"] for found in finder.modules.values()]
+    return [Path(name) for name in files if name and name.endswith(".py")]
 
 
 def _syntax(path: Path) -> str:

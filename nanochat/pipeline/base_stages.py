@@ -11,6 +11,7 @@ from nanochat.common.errors import UserError
 from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import bpb, generation, one_pass
+from nanochat.evals.evaluated_model import with_short_rows
 from nanochat.evals.settings import EvalSettings
 from nanochat.inference.scoring import Scoring
 from nanochat.model import speedups
@@ -47,7 +48,8 @@ def pretraining_stage(setup: SpeedrunSetup, model: PlannedModel, bench_home: Pat
 
     estimator = setup.estimator(model)
     compiles = will_compile(settings, plan.flops, setup.machine.kind)
-    detail = f"{plan.objective.title}, {plan.steps} steps, {units.count(plan.tokens)} tokens, {plan.flops:.1e} FLOPs"
+    title = with_short_rows(plan.objective.title, float(plan.short_rows.share))
+    detail = f"{title}, {plan.steps} steps, {units.count(plan.tokens)} tokens, {plan.flops:.1e} FLOPs"
     whole_run = estimator.steps(plan.flops, compiles, settings.fp8)
     seconds = whole_run.seconds
     benchmark = speed.saved_speed(bench_home, plan, setup.machine.name, setup.ranks)

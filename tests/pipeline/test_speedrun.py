@@ -295,7 +295,7 @@ def test_a_run_that_ended_without_short_rows_is_done(config, base, tmp_path, mon
     meta = read_json(path)
     del meta["short_share"], meta["user_config"]["short_share"]
     path.write_text(json.dumps(meta))
-    assert f"plain MDLM, {meta['step']} steps" not in capsys.readouterr().out
+    assert f" {meta['step']} steps, " not in capsys.readouterr().out
 
     speedrun.main(flags)
     assert len(trainings) == 1
