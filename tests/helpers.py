@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -7,9 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
+from nanochat.checkpoint import catalog
 from nanochat.checkpoint.checkpoint import SOURCES
+from nanochat.common.errors import Stopped
 from nanochat.common.runtime import Runtime
 from nanochat.inference.batching import PaddedRows
 from nanochat.inference.scoring import Scorer
@@ -93,6 +97,33 @@ def train(*flags):
 def metrics(base, tag, source="base"):
     path = base / SOURCES[source][0] / tag / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def outcome(base, tag, source="base"):
+    """All that must not depend on interruptions."""
+    saved = catalog.find(tag, source=source)
+    figures = [
+        [
+            line.get(key)
+            for key in ("step", "train/loss", "train/loss_step", "train/lrm", "val/bpb", "total_training_flops")
+        ]
+        for line in metrics(base, tag, source)
+    ]
+    return {name: tensor.tolist() for name, tensor in saved.weights().items()}, figures, saved.meta.get("epochs")
+
+
+def signal_at(run, step):
+    """A real signal, in the middle of that step."""
+    loss = run.learner.loss
+
+    def signalling_loss(batch):
+        if run.step == step:
+            signal.raise_signal(signal.SIGTERM)
+        return loss(batch)
+
+    run.learner.loss = signalling_loss
+    with pytest.raises(Stopped):
+        run.train()
 
 
 def random_model(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_heads=2, runtime=CPU, **recipe):

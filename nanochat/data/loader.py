@@ -8,6 +8,9 @@ Each rank reads its own row groups of the shards, and keeps a pool of tokenized 
   under 1000.
 - Whole. Documents follow one another in order, and what does not fit opens the next row. An epoch serves each token
   once.
+
+Without a seed, the text is read as it lies, which is nanochat's order. A seed shuffles the row groups of each file and
+the documents of each row group, anew in every epoch. The files keep their order, so that more can be added at the end.
 """
 
 import bisect
@@ -29,6 +32,7 @@ CHUNK_SIZE = 128  # documents that join the pool at once
 
 # These are plain tuples, because checkpoints hold them and are loaded with `weights_only`.
 Place = tuple[int, int, int]  # of a row group: (epoch, file, group). Data is read in this order.
+# Under a seed, `group` counts in the file's shuffled order.
 Unread = tuple[Place, int]  # a row group, and the first of its rows that has not been read
 Pooled = tuple[int, int, np.ndarray]  # a document: (its whole length, its number on arrival, the tokens it may serve)
 
@@ -87,6 +91,7 @@ class Loader(Iterator[torch.Tensor]):
         rank: int = 0,
         world_size: int = 1,
         after: Position | None = None,
+        seed: int | None = None,
     ):
         """With `after`, reading goes on behind that place in the shards."""
         check_shards(split, world_size)
@@ -95,6 +100,7 @@ class Loader(Iterator[torch.Tensor]):
         self.rank = rank
         self.world_size = world_size
         self.split = split
+        self.seed = seed
         self.paths = shards.split_paths(split)
 
         # Ranks read row groups in rounds of one each, and the whole round that holds `after` counts as read.
@@ -182,7 +188,7 @@ class Loader(Iterator[torch.Tensor]):
         place, start = self.todo[0]
         epoch, file, group = place
         if place != self.open_place:
-            self.open_texts = shards.read_row_group(shards.open_shard(self.paths[file]), group)
+            self.open_texts = self._read_group(place)
             self.open_place = place
         self.position = Position(file, group, epoch)
         end = start + CHUNK_SIZE
@@ -191,6 +197,15 @@ class Loader(Iterator[torch.Tensor]):
         else:
             del self.todo[0]
         return self.open_texts[start:end]
+
+    def _read_group(self, place: Place) -> list[str]:
+        epoch, file, group = place
+        shard = shards.open_shard(self.paths[file])
+        if self.seed is None:
+            return shards.read_row_group(shard, group)
+        groups = shards.shuffled(shard.num_row_groups, self.seed, epoch, file)
+        texts = shards.read_row_group(shard, int(groups[group]))
+        return [texts[index] for index in shards.shuffled(len(texts), self.seed, *place)]
 
     def _places_after(self, after: Place, rank: int, world_size: int) -> Iterator[Place]:
         """A rank's row groups, without end. Ranks take turns by row group within each file, epoch after epoch."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -102,6 +103,11 @@ def documents_in(path: Path) -> Iterator[str]:
     shard = open_shard(path)
     for index in range(shard.num_row_groups):
         yield from read_row_group(shard, index)
+
+
+def shuffled(n: int, seed: int, *place: int) -> np.ndarray:
+    """The numbers below n, in an order of its own for each seed and place. It shares no draws with the noise."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=place)).permutation(n)
 
 
 def count_documents(split: str) -> int:

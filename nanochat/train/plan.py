@@ -11,6 +11,7 @@ from nanochat.checkpoint.meta import CheckpointMeta
 from nanochat.common.errors import UserError
 from nanochat.common.gpus import GIB
 from nanochat.common.runtime import Runtime
+from nanochat.data.limited import count_training_tokens
 from nanochat.model.config import GPTConfig, round_up
 from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.protocol import Objective, RowFlops
@@ -70,7 +71,7 @@ def count_micro_batches(batch_size: int, rows: int, length: int, world_size: int
 
 @dataclass(frozen=True)
 class Plan:
-    """All that follows from the settings of pretraining. Making one needs no data and no device."""
+    """All that follows from the settings of pretraining. It needs no device, and only --num-epochs reads data."""
 
     settings: Settings
     config: GPTConfig
@@ -79,6 +80,7 @@ class Plan:
     short_rows: ShortRows
     batch_size: int  # tokens a step
     steps: int
+    unique_tokens: int | None  # of an epoch, if the data is limited
     learning_rates: LearningRates
     weight_decay: float
 
@@ -225,6 +227,17 @@ def choose_short_share(settings: Settings, begun: CheckpointMeta | None) -> floa
     return 0.0 if causal else DEFAULT_SHARE
 
 
+def choose_unique_tokens(settings: Settings, begun: CheckpointMeta | None) -> int | None:
+    """The flag's value. Without it, --num-epochs takes all the text that there was when the run began."""
+    if settings.unique_tokens > 0:
+        return settings.unique_tokens
+    if settings.num_iterations > 0 or settings.num_epochs < 0:
+        return None
+    if begun and "unique_tokens" in begun and begun["user_config"]["unique_tokens"] < 0:
+        return begun["unique_tokens"]
+    return count_training_tokens()
+
+
 def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None = None) -> Plan:
     """nanochat's scaling rules, which carry the hyperparameters that were tuned at depth 12 to any other depth.
 
@@ -254,7 +267,8 @@ def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None 
     carries = begun.get("carries_ar_rows", False) if begun else True
     mix = plan_ar_rows(recipe.ar_fraction, settings.ar_first(), flops, batch_size, config.sequence_len, carries)
     mean_row_flops = mix.row_fraction * flops.ar + (1 - mix.row_fraction) * flops.own
-    steps = count_steps(settings, target_tokens, batch_size, flops_per_token=mean_row_flops / config.sequence_len)
+    unique_tokens = choose_unique_tokens(settings, begun)
+    steps = count_steps(settings, target_tokens, unique_tokens, batch_size, mean_row_flops / config.sequence_len)
 
     # Learning rates grow with the square root of the batch. So does the decay, which also shrinks with the budget.
     batch_scale = math.sqrt(batch_size / REFERENCE_BATCH)
@@ -265,13 +279,19 @@ def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None 
         scalar=batch_scale * settings.scalar_lr,
     )
     weight_decay = settings.weight_decay * batch_scale / growth
-    return Plan(settings, config, recipe, mix, short_rows, batch_size, steps, learning_rates, weight_decay)
+    return Plan(
+        settings, config, recipe, mix, short_rows, batch_size, steps, unique_tokens, learning_rates, weight_decay
+    )
 
 
-def count_steps(settings: Settings, target_tokens: int, batch_size: int, flops_per_token: float) -> int:
-    """By the first of the three horizons that is set."""
+def count_steps(
+    settings: Settings, target_tokens: int, unique_tokens: int | None, batch_size: int, flops_per_token: float
+) -> int:
+    """By the first of the four horizons that is set."""
     if settings.num_iterations > 0:
         steps = settings.num_iterations
+    elif settings.num_epochs > 0 and unique_tokens:
+        steps = round(settings.num_epochs * unique_tokens / batch_size)
     elif settings.target_flops > 0:
         steps = round(settings.target_flops / (flops_per_token * batch_size))
     else:
@@ -279,6 +299,6 @@ def count_steps(settings: Settings, target_tokens: int, batch_size: int, flops_p
     if steps < 1:
         raise UserError(
             f"The horizon is less than one step of {batch_size} tokens. "
-            "Set --num-iterations, or raise --target-flops or --target-param-data-ratio."
+            "Set --num-iterations, or raise --num-epochs, --target-flops or --target-param-data-ratio."
         )
     return steps

@@ -1,7 +1,6 @@
 """Pretraining: a new, converted or resumed model, on the shards, by the plan."""
 
 from dataclasses import asdict
-from typing import NamedTuple
 
 import torch
 
@@ -11,14 +10,13 @@ from nanochat.checkpoint.meta import CheckpointMeta, DataState, LoopState
 from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime
 from nanochat.data import shards
-from nanochat.data.loader import Loader, Position
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.model.gpt import GPT
 from nanochat.objectives.ar import Autoregressive
 from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.noise import Noise
 from nanochat.objectives.recipe import Recipe
-from nanochat.train import conversion, mixing, resume, short_rows
+from nanochat.train import conversion, data_start, mixing, resume, short_rows
 from nanochat.train.metrics import Evaluations
 from nanochat.train.monitor import Monitor
 from nanochat.train.optimizer import Schedule
@@ -51,18 +49,17 @@ class Pretraining:
         if saved:
             resume.refuse_changes(saved, shards.changes(saved.meta.get("shards", {}), self.shards))
             model = saved.load(runtime)
-            start = resumed_data(saved, settings)
+            start = data_start.resumed(saved, settings)
             self.inherited = saved.meta.get("inherited")
         else:
             model = initial_model(plan, parent, tokenizer, runtime)
-            start = data_after(parent, settings, self.shards) if parent else FROM_THE_BEGINNING
+            start = (
+                data_start.after_parent(parent, plan, self.shards) if parent else data_start.from_the_beginning(plan)
+            )
             self.inherited = conversion.inherited_from(parent) if parent else None
 
-        n_rows = settings.device_batch_size
-        length = settings.max_seq_len
-        self.loader = Loader(tokenizer, "train", n_rows, length, runtime.rank, runtime.world_size, start.after)
-        if start.states:
-            self.loader.restore(start.states)
+        self.loader = data_start.make_loader(start, plan, tokenizer, runtime)
+        self.data_seed = start.seed
         self.epochs_known = start.epochs_known
         # A checkpoint without this key dealt its rows in turn. Its run goes on so, for resuming must change no weight.
         self.deals_by_kind = saved.meta.get("deals_by_kind", False) if saved else True
@@ -105,8 +102,9 @@ class Pretraining:
 
         flops = plan.step_flops(ar_rows, pieces)
         is_mixed = ar_rows > 0 and own_rows > 0
-        epoch = self.loader.epoch if self.epochs_known else self.loader.position.epoch
-        return StepData(micro_batches, self.loader.state(), flops, epoch, is_mixed)
+        state = self.loader.state()
+        epoch = self.loader.epoch if self.epochs_known else state["position"]["epoch"]
+        return StepData(micro_batches, state, flops, epoch, is_mixed)
 
     def schedule(self, step: int, data: StepData) -> Schedule:
         return self.plan.schedule(step)
@@ -124,20 +122,27 @@ class Pretraining:
 
     def checkpoint_meta(self, step: int, data_state: DataState, totals: LoopState) -> CheckpointMeta:
         settings = self.plan.settings
-        epochs = sum(self.runtime.gather(data_state["documents_served"])) / self.n_documents
-        return {
+        meta: CheckpointMeta = {
             "objective": settings.objective,
             "device_batch_size": settings.device_batch_size,
             "max_seq_len": settings.max_seq_len,
             "total_batch_size": self.plan.batch_size,
-            "epochs": epochs if self.epochs_known else None,
             "inherited": self.inherited,
             "shards": self.shards,
             "deals_by_kind": self.deals_by_kind,
             "carries_ar_rows": self.plan.ar_mix.carries,
             "short_share": float(self.plan.short_rows.share),
-            "dataloader_state_dict": data_state["position"],
+            "data_seed": self.data_seed,
         }
+        return meta | self._place_in_the_data(data_state)
+
+    def _place_in_the_data(self, data_state: DataState) -> CheckpointMeta:
+        unique_tokens = self.plan.unique_tokens
+        if unique_tokens:
+            served = data_state["tokens_served"]
+            return {"epochs": served / unique_tokens, "unique_tokens": unique_tokens, "tokens_served": served}
+        epochs = sum(self.runtime.gather(data_state["documents_served"])) / self.n_documents
+        return {"epochs": epochs if self.epochs_known else None, "dataloader_state_dict": data_state["position"]}
 
 
 # Where the weights start
@@ -180,13 +185,14 @@ def _given_step(settings: Settings, runtime: Runtime) -> Checkpoint:
 
 
 def _model_changes(saved: Checkpoint, plan: Plan) -> list[str]:
-    """In what no way of resuming may change: the objective, the network, the recipe and the batch."""
+    """In what no way of resuming may change: the objective, the network, the recipe, the batch and the text."""
     was = {
         "objective": saved.objective,
         **asdict(saved.config),
         **asdict(saved.make_objective().recipe),
         "short_share": saved.meta.get("short_share", 0.0),
         "total_batch_size": saved.meta["total_batch_size"],
+        "unique_tokens": saved.meta.get("unique_tokens"),
     }
     now = {
         "objective": plan.settings.objective,
@@ -194,32 +200,6 @@ def _model_changes(saved: Checkpoint, plan: Plan) -> list[str]:
         **asdict(plan.recipe),
         "short_share": float(plan.short_rows.share),
         "total_batch_size": plan.batch_size,
+        "unique_tokens": plan.unique_tokens,
     }
     return [f"{key} was {was[key]} and is now {now[key]}" for key in was if key in now and was[key] != now[key]]
-
-
-# Where the data starts
-
-
-class DataStart(NamedTuple):
-    after: Position | None  # good to a row group, which is all that nanochat's checkpoints say
-    states: list[DataState]  # the exact state of each earlier rank's loader, if there is one
-    epochs_known: bool  # whether the count of documents served goes back to the first
-
-
-FROM_THE_BEGINNING = DataStart(after=None, states=[], epochs_known=True)
-
-
-def resumed_data(saved: Checkpoint, settings: Settings) -> DataStart:
-    after = Position(**saved.meta["dataloader_state_dict"])
-    return DataStart(after, resume.data_states(saved, settings), epochs_known=saved.meta.get("epochs") is not None)
-
-
-def data_after(parent: Checkpoint, settings: Settings, fingerprint: dict[str, int]) -> DataStart:
-    """A converted model reads on from where its parent stopped, if the shards are the same."""
-    if "dataloader_state_dict" not in parent.meta or shards.changes(parent.meta.get("shards", {}), fingerprint):
-        return FROM_THE_BEGINNING
-    after = Position(**parent.meta["dataloader_state_dict"])
-    # A loader's pool holds documents that are cut to its context.
-    states = parent.data_states() if parent.config.sequence_len == settings.max_seq_len else []
-    return DataStart(after, states, epochs_known=bool(states) and parent.meta["epochs"] is not None)

@@ -14,7 +14,8 @@ from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, default_tag
 from nanochat.objectives.recipe import Recipe, RecipeJson
 from nanochat.train.short_rows import DEFAULT_SHARE
 
-HORIZONS = ("num_iterations", "target_flops", "target_param_data_ratio")  # the first that is not -1 counts
+DEFAULT_SEED = 42  # under which pretraining reads the text in nanochat's order
+HORIZONS = ("num_iterations", "num_epochs", "target_flops", "target_param_data_ratio")  # the first not -1 counts
 
 
 def non_negative(text: str) -> float:
@@ -25,6 +26,19 @@ def non_negative(text: str) -> float:
 
 def non_negative_or_off(text: str) -> float:
     return -1.0 if float(text) == -1 else non_negative(text)
+
+
+def positive_or_off(text: str) -> float:
+    if float(text) != -1 and not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, or -1, got {text!r}")
+    return float(text)
+
+
+def count_or_all(text: str) -> int:
+    """It may be written as 2e8."""
+    if not positive_or_off(text).is_integer():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(float(text))
 
 
 def flag(default: Any, help: str, alias: str | None = None, fixed: bool = False, **options: Any) -> Any:
@@ -58,7 +72,7 @@ def objectives_with(option: str) -> list[str]:
 class CommonSettings:
     """Of all three stages."""
 
-    seed: int = fixed_flag(42, "of the initial weights and the noise", type=natural)
+    seed: int = fixed_flag(DEFAULT_SEED, "of the initial weights, the noise and the order of the data", type=natural)
     overwrite: bool = flag(
         False, "delete the tag's checkpoints, or those after the step resumed from", action="store_true"
     )
@@ -121,8 +135,11 @@ class Settings(CommonSettings):
     head_dim: int = fixed_flag(128, "width of an attention head", type=positive)
     max_seq_len: int = fixed_flag(2048, "context, in tokens", type=positive)
     window_pattern: str = fixed_flag("SSSL", "short and long attention windows, repeated over the layers")
+    # Limited data
+    unique_tokens: int = fixed_flag(-1, "repeat the text's first so many tokens; -1 is all of it", type=count_or_all)
     # The horizon: the first of these that is not -1
     num_iterations: int = fixed_flag(-1, "optimizer steps", type=positive_or_all)
+    num_epochs: float = fixed_flag(-1.0, "passes over --unique-tokens, or over all the text", type=positive_or_off)
     target_flops: float = fixed_flag(-1.0, "training FLOPs", type=non_negative_or_off)
     target_param_data_ratio: float = fixed_flag(12, "tokens per parameter", type=non_negative_or_off)
     # The optimizer

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import CPU, ROOT, TINY, metrics, settings_of, tiny_run, torchrun, train
+from helpers import CPU, ROOT, TINY, metrics, outcome, settings_of, signal_at, tiny_run, torchrun, train
 
 from nanochat.checkpoint import catalog, checkpoint
 from nanochat.common.errors import Stopped, UserError
@@ -27,33 +27,6 @@ from nanochat.train import folder
 from scripts import chat_sft
 
 KILLS = int(os.environ.get("NANOCHAT_TEST_KILLS", 3))
-
-
-def outcome(base, tag, source="base"):
-    """All that must not depend on interruptions."""
-    saved = catalog.find(tag, source=source)
-    figures = [
-        [
-            line.get(key)
-            for key in ("step", "train/loss", "train/loss_step", "train/lrm", "val/bpb", "total_training_flops")
-        ]
-        for line in metrics(base, tag, source)
-    ]
-    return {name: tensor.tolist() for name, tensor in saved.weights().items()}, figures, saved.meta.get("epochs")
-
-
-def signal_at(run, step):
-    """A real signal, in the middle of that step."""
-    loss = run.learner.loss
-
-    def signalling_loss(batch):
-        if run.step == step:
-            signal.raise_signal(signal.SIGTERM)
-        return loss(batch)
-
-    run.learner.loss = signalling_loss
-    with pytest.raises(Stopped):
-        run.train()
 
 
 @pytest.mark.parametrize(
