@@ -37,7 +37,7 @@ def row_flops(settings: Settings, config: GPTConfig, recipe: Recipe) -> FlopsByK
     return FlopsByKind(ar=config.sequence_len * config.flops_per_token(), own=objective.row_flops().total)
 
 
-def model_config(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
+def network_shape(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
     width = round_up(depth * settings.aspect_ratio, settings.head_dim)
     n_heads = width // settings.head_dim
     return GPTConfig(
@@ -48,8 +48,6 @@ def model_config(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
         n_kv_head=n_heads,
         n_embd=width,
         window_pattern=settings.window_pattern,
-        extra_tokens=OBJECTIVES[settings.objective].extra_tokens,
-        conditioned=OBJECTIVES[settings.objective].conditioned,
     )
 
 
@@ -245,8 +243,9 @@ def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None 
     """
     if settings.max_seq_len < 2:
         raise UserError("--max-seq-len=1 leaves room for nothing but BOS. Raise it.")
-    config = model_config(settings, settings.depth, vocab_size)
     recipe = choose_recipe(settings, begun)
+    shape = network_shape(settings, settings.depth, vocab_size)
+    config = OBJECTIVES[settings.objective].network_config(shape, recipe)
     short_rows = ShortRows.for_context(choose_short_share(settings, begun), config.sequence_len)
 
     # The budget of tokens grows with the parameters. The ratio cancels in `growth`, so it may be -1.
@@ -254,7 +253,7 @@ def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None 
     target_tokens = int(ratio * config.scaling_params)
     if target_tokens == 0:
         raise UserError(f"--target-param-data-ratio={ratio} asks for no tokens. Raise it.")
-    reference_tokens = ratio * model_config(settings, REFERENCE_DEPTH, vocab_size).scaling_params
+    reference_tokens = ratio * network_shape(settings, REFERENCE_DEPTH, vocab_size).scaling_params
     growth = target_tokens / reference_tokens
 
     # The batch grows with that budget, to the nearest power of 2.

@@ -92,9 +92,9 @@ class Pretraining:
         deal = mixing.deal_by_kind if self.deals_by_kind else mixing.deal_in_turn
         micro_batches = []
         for dealt in deal(plan.rows, ar_rows, settings.device_batch_size, self.runtime.rank, self.runtime.world_size):
-            rows = next(self.loader)  # (B, T+1)
             is_ar = torch.from_numpy(dealt.is_ar)  # (B,)
             noise = Noise(settings.seed, step, dealt.first_own_row, own_rows)
+            rows = self.objective.training_rows(next(self.loader), noise)  # (B, T+1)
             if is_ar.any():
                 micro_batches.append(self.ar_objective.training_batch(rows[is_ar], noise))
             if not is_ar.all():
