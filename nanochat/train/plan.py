@@ -19,7 +19,7 @@ from nanochat.objectives.recipe import Recipe
 from nanochat.train.mixing import ArRows, FlopsByKind, plan_ar_rows
 from nanochat.train.optimizer import LearningRates, Schedule
 from nanochat.train.settings import Settings
-from nanochat.train.short_rows import DEFAULT_SHARE, ShortRows, cut_flops
+from nanochat.train.short_rows import ShortRows, cut_flops
 
 REFERENCE_DEPTH = 12  # where nanochat's hyperparameters were tuned
 REFERENCE_BATCH = 2**19
@@ -205,26 +205,6 @@ class Plan:
         return Schedule(lr_factor, momentum, weight_decay)
 
 
-def choose_recipe(settings: Settings, begun: CheckpointMeta | None) -> Recipe:
-    """A conversion that was begun without the shift goes on without it."""
-    if begun and settings.init_from and "shift" not in settings.options:
-        recipe = settings.full_recipe()
-        return recipe.from_json(recipe.to_json() | {"shift": begun.get("recipe", {}).get("shift", False)})
-    return settings.full_recipe()
-
-
-def choose_short_share(settings: Settings, begun: CheckpointMeta | None) -> float:
-    """The flag's value, or else that of the run so far, or else the objective's default."""
-    causal = OBJECTIVES[settings.objective].causal
-    if settings.short_share and causal:
-        raise UserError(f"--objective={settings.objective} reads causally, and needs no --short-share. Drop that flag.")
-    if settings.short_share is not None:
-        return settings.short_share
-    if begun:
-        return begun.get("short_share", 0.0)
-    return 0.0 if causal else DEFAULT_SHARE
-
-
 def choose_unique_tokens(settings: Settings, begun: CheckpointMeta | None) -> int | None:
     """The flag's value. Without it, --num-epochs takes all the text that there was when the run began."""
     if settings.unique_tokens > 0:
@@ -243,10 +223,10 @@ def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None 
     """
     if settings.max_seq_len < 2:
         raise UserError("--max-seq-len=1 leaves room for nothing but BOS. Raise it.")
-    recipe = choose_recipe(settings, begun)
+    recipe = settings.full_recipe(begun)
     shape = network_shape(settings, settings.depth, vocab_size)
     config = OBJECTIVES[settings.objective].network_config(shape, recipe)
-    short_rows = ShortRows.for_context(choose_short_share(settings, begun), config.sequence_len)
+    short_rows = settings.short_rows(begun)
 
     # The budget of tokens grows with the parameters. The ratio cancels in `growth`, so it may be -1.
     ratio = settings.target_param_data_ratio

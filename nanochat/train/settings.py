@@ -3,16 +3,16 @@
 import argparse
 import math
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
-from nanochat.checkpoint.meta import UserConfig
+from nanochat.checkpoint.meta import CheckpointMeta, UserConfig
 from nanochat.common.errors import UserError
 from nanochat.common.flags import fraction, natural, positive, positive_or_all
 from nanochat.common.runtime import DEVICE_TYPES
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, default_tag
 from nanochat.objectives.recipe import Recipe, RecipeJson
-from nanochat.train.short_rows import DEFAULT_SHARE
+from nanochat.train.short_rows import DEFAULT_SHARE, FEWEST_PIECES, LENGTHS, ShortRows
 
 DEFAULT_SEED = 42  # under which pretraining reads the text in nanochat's order
 HORIZONS = ("num_iterations", "num_epochs", "target_flops", "target_param_data_ratio")  # the first not -1 counts
@@ -107,7 +107,7 @@ class CommonSettings:
         return cls(**{setting.name: getattr(args, setting.name) for setting in cls.flag_fields()})
 
     def differences(self, saved: Mapping[str, Any]) -> list[str]:
-        """The fixed flags that differ from a checkpoint's `user_config`."""
+        """The fixed flags that are spelled otherwise than in a `user_config`."""
         changes = []
         for setting in self.flag_fields():
             was = saved.get(setting.name, setting.default)
@@ -115,6 +115,10 @@ class CommonSettings:
             if setting.metadata["fixed"] and was != now:
                 changes.append(describe_change(setting.name, was, now))
         return changes
+
+    def changes_since(self, begun: CheckpointMeta) -> list[str]:
+        """What keeps these settings from resuming the run that saved this metadata."""
+        return self.differences(begun.get("user_config", {}))
 
 
 @dataclass(frozen=True)
@@ -217,7 +221,49 @@ class Settings(CommonSettings):
             same["shift"] = self.options.get("shift")
         return same
 
-    def full_recipe(self) -> Recipe:
+    def changes_since(self, begun: CheckpointMeta) -> list[str]:
+        """The recipe and the short rows count by what they resolve to, so to spell out a default changes nothing."""
+        flags = begun.get("user_config", {})
+        if not self._has_defaults_of(begun):
+            return self.differences(flags)
+        was = asdict(self._stored_recipe(begun)) | {"short_share": begun.get("short_share", 0.0)}
+        now = asdict(self.full_recipe(begun)) | {"short_share": float(self.short_rows(begun).share)}
+        spelled_alike = {name: value for name, value in self.to_json().items() if name in now}
+        changes = self.differences(flags | spelled_alike)
+        return changes + [describe_change(name, was[name], now[name]) for name in now if was[name] != now[name]]
+
+    # Resolving the defaults. `begun` is the metadata of a run that is resumed, which keeps those that it began with.
+
+    def _has_defaults_of(self, begun: CheckpointMeta) -> bool:
+        """Whether the flags that choose the defaults are that run's."""
+        flags = Settings().to_json() | begun.get("user_config", {})
+        return all(flags[name] == getattr(self, name) for name in ("objective", "recipe", "init_from"))
+
+    def _keeps_default(self, name: str, begun: CheckpointMeta) -> bool:
+        return self._has_defaults_of(begun) and begun.get("user_config", {}).get(name) is None
+
+    def _stored_recipe(self, begun: CheckpointMeta) -> Recipe:
+        return OBJECTIVES[self.objective].recipes["plain"].from_json(begun.get("recipe", {}))
+
+    def short_rows(self, begun: CheckpointMeta | None = None) -> ShortRows:
+        causal = OBJECTIVES[self.objective].causal
+        if self.short_share and causal:
+            raise UserError(f"--objective={self.objective} reads causally, and needs no --short-share. Drop that flag.")
+        if self.short_share is not None:
+            share = self.short_share
+        elif begun and self._keeps_default("short_share", begun):
+            share = begun.get("short_share", 0.0)
+        else:
+            share = 0.0 if causal else DEFAULT_SHARE
+        short_rows = ShortRows.for_context(share, self.max_seq_len)
+        if self.short_share and not short_rows.cuts and not begun:
+            raise UserError(
+                f"Rows of {self.max_seq_len} tokens are too short to cut. "
+                f"Drop --short-share, or raise --max-seq-len to {FEWEST_PIECES * min(LENGTHS)}."
+            )
+        return short_rows
+
+    def full_recipe(self, begun: CheckpointMeta | None = None) -> Recipe:
         """The named recipe, with the options that were given."""
         for name in self.options:
             if self.objective not in objectives_with(name):
@@ -226,6 +272,10 @@ class Settings(CommonSettings):
         kind = OBJECTIVES[self.objective]
         recipe = kind.named_recipe(self.recipe)
         changes = dict(self.options)
+        if begun and self._has_defaults_of(begun):
+            for name, value in asdict(self._stored_recipe(begun)).items():
+                if self._keeps_default(name, begun):
+                    changes.setdefault(name, value)
         if self.init_from and hasattr(recipe, "shift"):  # the parent predicts each token at the position before it
             changes.setdefault("shift", True)
         if self.init_from and recipe.ar_fraction:

@@ -1,6 +1,7 @@
 """The defaults of a pretraining plan: short rows, the AR share and the shift. Older runs resume without them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from pytest import approx
 
 from nanochat.checkpoint import catalog, checkpoint
 from nanochat.common.errors import UserError
+from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.noise import Noise
 from nanochat.train import short_rows
 from nanochat.train.plan import make_plan
@@ -141,9 +143,30 @@ def test_a_conversion_has_the_shift_unless_it_began_without(small):
     assert losses(small, "diffusion-d2") == whole
 
 
-def test_flags_that_spell_out_what_an_older_run_did_are_no_change():
+def test_flags_that_spell_out_what_a_run_did_are_no_change():
     flags = ["--objective=diffusion"]
-    older = settings_of(*flags).to_json()
-    del older["short_share"]
-    assert settings_of(*flags, "--short-share=0", "--no-shift").differences(older) == []
-    assert len(settings_of(*flags, "--short-share=0.1", "--shift").differences(older)) == 2
+    older = {"user_config": settings_of(*flags).to_json(), "recipe": {"shift": False}}
+    del older["user_config"]["short_share"]
+    assert settings_of(*flags).changes_since(older) == []
+    assert settings_of(*flags, "--short-share=0", "--no-shift").changes_since(older) == []
+    assert len(settings_of(*flags, "--short-share=0.1", "--shift").changes_since(older)) == 2
+
+
+def test_to_drop_a_flag_is_a_change_and_a_new_default_is_none(monkeypatch):
+    given = settings_of("--objective=diffusion", "--short-share=0.3", "--shift")
+    begun = {"user_config": given.to_json(), "recipe": given.full_recipe().to_json(), "short_share": 0.3}
+    assert given.changes_since(begun) == []
+    assert settings_of("--objective=diffusion").changes_since(begun) == [
+        "--shift was True and is now False",
+        "--short-share was 0.3 and is now 0.1",
+    ]
+    block = settings_of("--objective=block")
+    begun = {"user_config": block.to_json(), "recipe": {"block_size": 8}}
+    monkeypatch.setitem(OBJECTIVES["block"].recipes, "plain", replace(block.full_recipe(), fim_share=0.5))
+    assert (block.full_recipe().fim_share, block.full_recipe(begun).fim_share) == (0.5, 0)
+    assert block.changes_since(begun) == settings_of("--objective=block", "--fim-share=0").changes_since(begun) == []
+
+
+def test_a_context_too_short_to_cut_refuses_short_rows():
+    with pytest.raises(UserError, match="too short to cut"):
+        plan_of("--objective=diffusion", "--max-seq-len=64", "--short-share=0.1")
