@@ -27,14 +27,15 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 STRING_METHODS = ("count", "lower", "upper", "strip", "title", "capitalize", "casefold", "swapcase")
 
 
-def answer_call(tokenizer: Tokenizer, response: list[int]) -> list[int]:
+def answer_call(tokenizer: Tokenizer, response: list[int], drops_all_commas: bool = False) -> list[int]:
     """The output for the call that is open at the response's end. A call that fails, or was never opened, gets none."""
     special = tokenizer.special
     delimiters = (special["python_start"], special["python_end"])
     positions = [position for position, token in enumerate(response) if token in delimiters]
     if not positions or response[positions[-1]] != special["python_start"]:
         return []
-    result = calculate(tokenizer.decode(response[positions[-1] + 1 :]))
+    expression = tokenizer.decode(response[positions[-1] + 1 :])
+    result = calculate(expression.replace(",", "") if drops_all_commas else expression)
     if result is None:
         return []
     return [special["output_start"], *tokenizer.encode(result), special["output_end"]]

@@ -15,7 +15,7 @@ from nanochat.evals.chat import ChatTask
 from nanochat.train.chat_settings import RlSettings
 from nanochat.train.finetuning import require
 from nanochat.train.loop import Trainer
-from nanochat.train.reinforcement import Reinforcement
+from nanochat.train.reinforcement import Reinforcement, reader_version
 from tasks import graded
 
 
@@ -60,8 +60,9 @@ def prepare(argv: list[str] | None, runtime: Runtime) -> Trainer:
     train: ChatTask
     test: ChatTask
     if settings.data and settings.val_data:
-        train = graded.own(settings.data)
-        test = graded.own(settings.val_data)
+        read = graded.own_by_version_1 if reader_version(settings, parent) == 1 else graded.own
+        train = read(settings.data)
+        test = read(settings.val_data)
         for note in train.notes + test.notes:
             runtime.print(note)
     else:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanochat.common.errors import UserError
-from nanochat.data.conversation import Message, is_learned, spelled, with_calls
+from nanochat.data import chat_formats
+from nanochat.data.conversation import Message, is_learned, parts_of, spelled, split_calls, with_calls
 from nanochat.evals.chat import ChatTask, Problem
 from nanochat.evals.generation import Question
 from tasks import custom, gsm8k
@@ -40,8 +41,11 @@ def own(files: list[str], limit: int | None = None) -> OwnTask:
     for entry in reading.entries[:limit]:
         *messages, reply = entry.messages
         problems.append(Problem([with_calls(message) for message in messages], key=spelled(reply)))
-    name = "+".join(Path(file).stem for file in files)
-    return OwnTask(name, problems, check=is_same_answer, notes=reading.notes)
+    return OwnTask(_task_name(files), problems, check=is_same_answer, notes=reading.notes)
+
+
+def _task_name(files: list[str]) -> str:
+    return "+".join(Path(file).stem for file in files)
 
 
 def is_same_answer(right_reply: str, reply: str) -> bool:
@@ -68,3 +72,24 @@ def read_questions(file: str, notes: list[str] | None = None) -> list[Question]:
 def _require_right_reply(messages: list[Message]) -> None:
     if not is_learned(messages[-1]):
         raise UserError("The conversation does not end with the right reply. Add it, with a weight of 1 if it has any.")
+
+
+# Version 1 of the reader. Only an RL run that began under it goes on by these rules.
+
+
+def own_by_version_1(files: list[str]) -> OwnTask:
+    """It heeded only `messages`, and no weight. Any <<a=b>> was a call, and a right reply was its text parts."""
+    problems = []
+    for entry in custom.read(files, require=lambda messages: None).entries:
+        *messages, reply = chat_formats.read_messages(entry.fields.get("messages", entry.messages))
+        for message in messages:
+            if message["role"] == "assistant" and isinstance(message["content"], str):
+                message["content"] = split_calls(message["content"])
+        key = "".join(part["text"] for part in parts_of(reply) if part["type"] == "text")
+        problems.append(Problem(messages, key))
+    return OwnTask(_task_name(files), problems, check=_is_same_answer_by_version_1)
+
+
+def _is_same_answer_by_version_1(right_reply: str, reply: str) -> bool:
+    number = gsm8k.marked_number(right_reply)
+    return gsm8k.has_number(number, reply) if number else reply.split() == right_reply.split()

@@ -204,5 +204,5 @@ def write_files(folder: Path, count: int, seed: int) -> None:
     write_jsonl(folder / "tuning.jsonl", ({"kind": talk.kind, "messages": talk.messages()} for talk in tuning))
     write_jsonl(folder / "test.jsonl", ({"kind": talk.kind, "messages": talk.messages()} for talk in test))
     write_jsonl(folder / "rl_train.jsonl", ({"messages": talk.messages()} for talk in rl_questions(seed)))
-    for split in ("tuning", "test"):
-        write_jsonl(folder / f"sums_{split}.jsonl", ({"messages": talk.messages()} for talk in sums()[split]))
+    for split, of_split in sums().items():
+        write_jsonl(folder / f"sums_{split}.jsonl", ({"messages": talk.messages()} for talk in of_split))

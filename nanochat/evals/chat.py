@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from nanochat.calculator import answer_call
 from nanochat.common import timings
 from nanochat.common.errors import UserError, suggest
 from nanochat.common.runtime import Runtime
@@ -14,7 +16,7 @@ from nanochat.engine import Engine
 from nanochat.evals.results import ChatTaskScore, ProblemResult
 from nanochat.inference.sampling import SamplingParams, noise_key
 from nanochat.inference.scoring import Scoring, Span
-from nanochat.inference.sequence import Update
+from nanochat.inference.sequence import GenerationRequest, Update
 
 T = TypeVar("T")
 CHOICE_TASKS = ("ARC-Easy", "ARC-Challenge", "MMLU")
@@ -46,6 +48,7 @@ class DecodingConfig:
     n_samples: int = 1  # replies a problem; any that is right counts
     batch_size: int = 8
     calculator: bool = True
+    drops_all_commas: bool = False  # as the calculator did in RL runs of reader version 1
 
 
 class Answers(NamedTuple):
@@ -83,7 +86,7 @@ def answer(engine: Engine, task: ChatTask, numbers: list[int], config: DecodingC
     for number, prompt in zip(numbers, prompts, strict=True):
         for sample in range(config.n_samples):
             sampling = replace(config.sampling, seed=noise_key(config.sampling.seed, number, sample))
-            requests.append(engine.reply_request(prompt, config.max_tokens, sampling, config.calculator))
+            requests.append(_reply_request(engine, prompt, sampling, config))
 
     updates = []
     for batch in chunks(requests, config.batch_size):
@@ -94,6 +97,16 @@ def answer(engine: Engine, task: ChatTask, numbers: list[int], config: DecodingC
         right = [task.check(problem.key, engine.text(sample.tokens)) for sample in samples]
         answers.append(Answers(prompt, samples, right))
     return answers
+
+
+def _reply_request(
+    engine: Engine, prompt: list[int], sampling: SamplingParams, config: DecodingConfig
+) -> GenerationRequest:
+    request = engine.reply_request(prompt, config.max_tokens, sampling, config.calculator)
+    if request.tool and config.calculator and config.drops_all_commas:
+        call = partial(answer_call, engine.tokenizer, drops_all_commas=True)
+        return replace(request, tool=request.tool._replace(call=call))
+    return request
 
 
 def _write_replies(engine: Engine, task: ChatTask, numbers: list[int], config: DecodingConfig) -> list[ProblemResult]:

@@ -3,8 +3,11 @@
 import math
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from nanochat import options as decoding_options
+from nanochat.checkpoint import checkpoint
+from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.common.errors import UserError
 from nanochat.data import world_chat
 from nanochat.engine import make_sampling
@@ -24,6 +27,7 @@ DEMO_QUESTIONS = 260  # about, in each of its files of questions
 DEMO_REPLY_TOKENS = 16
 REHEARSED_REPLY_TOKENS = 64
 REHEARSED_RL_STEPS = 2
+SUMS_FILE = "sums_train.jsonl"  # the demo's new sums, without the questions that RL reviews
 
 
 def quiz_stage(setup: SpeedrunSetup, source: str) -> Stage:
@@ -131,9 +135,24 @@ def _size_of(task: chat.ChatTask) -> ChatSize:
 
 def _rl_flags(setup: SpeedrunSetup, model: PlannedModel) -> list[str]:
     flags = [*training_flags(setup.request, "chat_rl", model.objective), f"--model-tag={model.tag}"]
-    if sft_stages.uses_demo_chat(setup):
-        flags += sft_stages.demo_files("rl_train.jsonl", "sums_tuning.jsonl")
-    return flags
+    if not sft_stages.uses_demo_chat(setup):
+        return flags
+    begun = run_on_sums_alone(model)
+    if begun is None:
+        return flags + sft_stages.demo_files("rl_train.jsonl", "sums_tuning.jsonl")
+    # These settings were changed together with the questions.
+    stored = begun.meta["user_config"]
+    flags += [f"--num-epochs={stored['num_epochs']}", f"--max-new-tokens={stored['max_new_tokens']}"]
+    if stored["no_calculator"]:
+        flags.append("--no-calculator")
+    return flags + sft_stages.demo_files(SUMS_FILE, "sums_tuning.jsonl")
+
+
+def run_on_sums_alone(model: PlannedModel) -> Checkpoint | None:
+    """The model's RL run, if it is one from before the demo reviewed every kind of question. It stays such a run."""
+    saved = checkpoint.newest(checkpoint.tag_dir(model.tag, "rl"))
+    files = saved.meta.get("user_config", {}).get("data") if saved else None
+    return saved if [Path(file).name for file in files or ()] == [SUMS_FILE] else None
 
 
 def _rl_settings(setup: SpeedrunSetup, model: PlannedModel) -> RlSettings:
@@ -157,7 +176,8 @@ def rl_sets(setup: SpeedrunSetup, model: PlannedModel) -> list[tuple[str, str]]:
 def _question_sizes(setup: SpeedrunSetup, settings: RlSettings) -> tuple[ChatSize, ChatSize]:
     """Of those to train on, and those to test on."""
     if sft_stages.uses_demo_chat(setup):
-        n_train = world_chat.count_rl_questions()
+        is_sums_alone = settings.data == [str(demo_chat_dir() / SUMS_FILE)]
+        n_train = len(world_chat.sums()["train"]) if is_sums_alone else world_chat.count_rl_questions()
         return ChatSize(n_train, sft_stages.DEMO_ROW_BYTES), ChatSize(DEMO_QUESTIONS, sft_stages.DEMO_ROW_BYTES)
     if not settings.data:
         return CHAT_SETS["GSM8K", "train"], CHAT_SETS["GSM8K", "test"]

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanochat.checkpoint.checkpoint import Checkpoint
+from nanochat.checkpoint.checkpoint import Checkpoint, newest, tag_dir
 from nanochat.checkpoint.meta import CheckpointMeta, DataState, LoopState
 from nanochat.common import timings
 from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime
+from nanochat.data.conversation import READER_VERSION
 from nanochat.engine import Engine
 from nanochat.evals import chat
 from nanochat.inference.sampling import SamplingParams, candidates
@@ -33,6 +34,11 @@ from nanochat.train.stage import Setup, StepData
 
 MUON_MOMENTUM = 0.95
 REPLY_TOKENS = 512  # with its prompt. It turns --device-batch-size, which counts replies, into tokens a pass.
+VERSION_1_NOTE = (
+    "This run began under an earlier release, and keeps its rewards. The first #### N of a right reply is the answer, "
+    "calls given as parts are left out of that reply, and the calculator drops every comma. "
+    "A new run, under another --out-tag, is marked as chat_eval marks."
+)
 
 
 # The loss
@@ -118,6 +124,12 @@ def count_steps(settings: RlSettings, n_questions: int) -> int:
     return settings.num_epochs * (n_questions // settings.examples_per_step)
 
 
+def reader_version(settings: RlSettings, parent: Checkpoint) -> int:
+    """Of the rules that read the questions and mark the replies. A run ends under those that it began with."""
+    saved = newest(tag_dir(out_tag(settings, parent), "rl")) if settings.resume else None
+    return saved.meta.get("reader_version", 1) if saved else READER_VERSION
+
+
 class Reinforcement:
     """A stage for the Trainer. A step's questions follow from its number, so its data has no state."""
 
@@ -131,6 +143,7 @@ class Reinforcement:
         self.train_task = train
         self.test_task = test
         self.runtime = runtime
+        self.reader_version = reader_version(settings, parent)
         self.origin = origin(parent, settings.data, settings.val_data)
         check_settings(settings, runtime.world_size, len(train.problems))
         self.steps = count_steps(settings, len(train.problems))
@@ -169,6 +182,7 @@ class Reinforcement:
             data_state={},
             lr_scale=settings.init_lr_frac,
             policy=self.policy,
+            notes=[VERSION_1_NOTE] if self.reader_version == 1 else [],
         )
 
     def step_data(self, step: int) -> StepData:
@@ -194,9 +208,13 @@ class Reinforcement:
         self, task: chat.ChatTask, numbers: list[int], n_samples: int, sampling: SamplingParams
     ) -> list[chat.Answers]:
         settings = self.settings
-        calculator = not settings.no_calculator
         config = chat.DecodingConfig(
-            sampling, settings.max_new_tokens, n_samples, settings.device_batch_size, calculator
+            sampling,
+            settings.max_new_tokens,
+            n_samples,
+            settings.device_batch_size,
+            calculator=not settings.no_calculator,
+            drops_all_commas=self.reader_version == 1,
         )
         questions_at_once = max(1, settings.device_batch_size // n_samples)
         answers: list[chat.Answers] = []
@@ -262,4 +280,9 @@ class Reinforcement:
         return {f"pass@{k}": fraction for k, fraction in enumerate(pass_at, start=1)}
 
     def checkpoint_meta(self, step: int, data_state: DataState, totals: LoopState) -> CheckpointMeta:
-        return CheckpointMeta(objective=self.parent.objective, sft_settings=self.sft_settings) | self.origin
+        own: CheckpointMeta = {
+            "objective": self.parent.objective,
+            "sft_settings": self.sft_settings,
+            "reader_version": self.reader_version,
+        }
+        return own | self.origin
