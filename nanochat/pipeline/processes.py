@@ -58,12 +58,14 @@ def unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def start(command: list[str], stdout: int | None = None) -> "subprocess.Popen[str]":
+def start(
+    command: list[str], stdout: int | None = None, stderr: int | None = None, variables: dict[str, str] | None = None
+) -> "subprocess.Popen[str]":
     """With this interpreter and this copy of the code, whatever `scripts` folder the current directory has."""
     paths = [str(Path(__file__).parents[2])]
     if os.environ.get("PYTHONPATH"):
         paths.append(os.environ["PYTHONPATH"])
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"} | (variables or {})
     env[supervision.VARIABLE] = str(os.getpid())
     program, *arguments = command
     if program == "torchrun":
@@ -74,6 +76,6 @@ def start(command: list[str], stdout: int | None = None) -> "subprocess.Popen[st
     # The command inherits an ignored Ctrl-C, which would give a traceback while it starts. It gets SIGTERM instead.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        return subprocess.Popen([sys.executable, *arguments], env=env, stdout=stdout, text=True)
+        return subprocess.Popen([sys.executable, *arguments], env=env, stdout=stdout, stderr=stderr, text=True)
     finally:
         signal.signal(signal.SIGINT, handler)
