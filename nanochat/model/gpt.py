@@ -56,6 +56,11 @@ def norm(x: Tensor) -> Tensor:
     return x * mean_square.rsqrt_()
 
 
+def drop(x: Tensor, probability: float) -> Tensor:
+    """Dropout, which draws from torch's global generator. At 0 it runs no operation."""
+    return F.dropout(x, probability) if probability else x
+
+
 def timestep_embedding(t: Tensor, width: int) -> Tensor:
     """(B,) times in [0, 1] -> (B, C) sines and cosines: a `condition` that tells the network t."""
     frequencies = torch.logspace(0, 2, width // 2, device=t.device)
@@ -146,10 +151,12 @@ class Layer(nn.Module):
         self.attn = Attention(config, layer_index)
         self.mlp = MLP(config.n_embd)
 
-    def forward(self, x: Tensor, value_embedding: Tensor | None, metadata: AttentionMetadata) -> Tensor:
+    def forward(
+        self, x: Tensor, value_embedding: Tensor | None, metadata: AttentionMetadata, dropout: float = 0.0
+    ) -> Tensor:
         attended = self.attn(norm(x), value_embedding, metadata)
-        x = last_positions(x, attended.size(1)) + attended
-        return x + self.mlp(norm(x))
+        x = last_positions(x, attended.size(1)) + drop(attended, dropout)
+        return x + drop(self.mlp(norm(x)), dropout)
 
 
 class Transformer(nn.Module):
@@ -182,6 +189,7 @@ class GPT(nn.Module):
             self.smear_lambda = nn.Parameter(torch.empty(1))
             self.backout_lambda = nn.Parameter(torch.empty(1))
 
+        self.dropout = 0.0  # of the embeddings, and of what attention and the MLP add. Pretraining sets it.
         # The kernels for training. `speedups.accelerate` sets them, once it has seen them work.
         self.sparse_masks = False  # FlexAttention, which needs `compile`
         self.flash3: Callable[..., Tensor] | None = None
@@ -226,7 +234,12 @@ class GPT(nn.Module):
     # The forward pass
 
     def hidden(
-        self, tokens: Tensor, metadata: AttentionMetadata, condition: Tensor | None = None, keys_only: bool = False
+        self,
+        tokens: Tensor,
+        metadata: AttentionMetadata,
+        condition: Tensor | None = None,
+        keys_only: bool = False,
+        dropout: float = 0.0,
     ) -> Tensor:
         """(B, T) -> (B, T, C), ready for `logits`. With `keys_only`, it stops at the last layer's keys.
 
@@ -245,7 +258,7 @@ class GPT(nn.Module):
         else:
             has_previous = metadata.previous >= 0  # (B, T)
             previous = norm(wte(metadata.previous.clamp_min(0))) * has_previous[..., None]
-        x0 = embedded + gate * previous  # the first layer's input. It is not diffusion's x_0.
+        x0 = drop(embedded + gate * previous, dropout)  # the first layer's input. It is not diffusion's x_0.
         if condition is not None:
             x0 = x0 + condition[:, None].to(self.dtype)
 
@@ -261,7 +274,7 @@ class GPT(nn.Module):
             if keys_only and index == self.config.n_layer - 1:
                 keys, _ = cast(Layer, layer).attn.keys_and_values(norm(x), value_embedding, metadata)
                 return keys
-            x = layer(x, value_embedding, metadata)
+            x = layer(x, value_embedding, metadata, dropout)
             if index == self.config.n_layer // 2:
                 middle = x
 
@@ -281,7 +294,8 @@ class GPT(nn.Module):
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, condition: Tensor | None = None) -> Tensor:
         """`hidden` for fixed shapes. Scoring and decoding, whose shapes vary, do not call this, and never compile."""
-        return self.hidden(tokens, metadata, condition)
+        dropout = self.dropout if torch.is_grad_enabled() else 0.0  # validation comes here too, without gradients
+        return self.hidden(tokens, metadata, condition, dropout=dropout)
 
     def keys_and_values(self, tokens: Tensor, metadata: AttentionMetadata) -> dict[int, tuple[Tensor, Tensor]]:
         """Each layer's, for later tokens to look at."""
