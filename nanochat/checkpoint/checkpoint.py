@@ -7,7 +7,7 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -65,6 +65,7 @@ class Checkpoint:
 
     folder: Path
     step: int
+    suffix: str = field(default="", kw_only=True, compare=False)  # "@best" or "@STEP", if it was asked for by that
 
     # Names and paths
 
@@ -79,7 +80,8 @@ class Checkpoint:
     @property
     def name(self) -> str:
         """As `catalog.find` takes it."""
-        return self.tag if self.source == "base" else f"{self.source}/{self.tag}"
+        run = self.tag if self.source == "base" else f"{self.source}/{self.tag}"
+        return run + self.suffix
 
     @property
     def model_path(self) -> Path:
@@ -211,8 +213,11 @@ class Checkpoint:
 
     # Writing
 
-    def save(self, model: LanguageModel, rank_state: RankState, meta: CheckpointMeta, runtime: Runtime) -> None:
-        """All ranks call it together. The model's file marks a step as present, so it is written last."""
+    def save(self, model: LanguageModel, rank_state: RankState | None, meta: CheckpointMeta, runtime: Runtime) -> None:
+        """All ranks call it together. Without a `rank_state` the step can be loaded, but not resumed.
+
+        The model's file marks a step as present, so it is written last.
+        """
         recipe = model.objective.recipe.to_json()
         header: CheckpointMeta = {
             "format_version": format_version(recipe),
@@ -226,7 +231,8 @@ class Checkpoint:
             if runtime.rank == 0:
                 self.delete()
         with self._on_all_ranks_or_none(runtime):
-            _save(rank_state, self.optimizer_path(runtime.rank))
+            if rank_state is not None:
+                _save(rank_state, self.optimizer_path(runtime.rank))
         with self._on_all_ranks_or_none(runtime):
             if runtime.rank == 0:
                 write_json(self.meta_path, header | meta)

@@ -28,6 +28,9 @@ class LoopState(TypedDict, total=False):
     flops: int
     next_token_flops: int  # the part of `flops` that went into next-token prediction
     scored_tokens: int
+    val_step: int  # of the last validation
+    best_step: int | None  # of the lowest validation after step 0
+    best_val_bpb: float | None
 
 
 class Inherited(TypedDict, total=False):
@@ -88,6 +91,9 @@ class CheckpointMeta(TypedDict, total=False):
     carries_ar_rows: bool  # likewise
     short_share: float  # see train/short_rows.py. It changes only training, so it is no part of `recipe`.
     dataloader_state_dict: Any  # the fields of the loader's Position
+    data_seed: int | None  # of the order of the text. None is the order of the shards, which is nanochat's.
+    unique_tokens: int  # this and the next are there only for limited data, in place of `dataloader_state_dict`
+    tokens_served: int
 
     # Fine-tuning and RL
     base_sha256: str
