@@ -1,5 +1,6 @@
 """The user's own conversations: JSONL, JSON or parquet files, in any form that data/chat_formats.py reads."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from nanochat.data.conversation import Message, OwnConversations, is_learned, pa
 from tasks import holdout
 from tasks.standard import Mixture
 
-KINDS = (".jsonl", ".ndjson", ".json", ".parquet")
+KINDS = (*readers.JSON, ".parquet")
 PLACES_SHOWN = 5  # for each reason to skip
 
 Requirement = Callable[[list[Message]], None]  # raises, with the reason, for a conversation that is of no use
@@ -52,10 +53,17 @@ def read(files: list[str], require: Requirement = require_reply) -> Reading:
 
 
 def _rows(path: Path) -> Iterator[tuple[str, object]]:
-    for where, record in readers.read_records(path):
-        rows = chat_formats.rows_in(record)
-        for number, row in enumerate(rows, start=1):
-            yield f"{where} (item {number})" if len(rows) > 1 else where, row
+    """Each conversation, after where it stands."""
+    for _, group in itertools.groupby(readers.read_records(path), key=lambda record: record.top_index):
+        records = list(group)  # one value, or the items of one array
+        values = [record.value for record in records]
+        if records[0].item and chat_formats.is_message_list(values):
+            yield records[0].line, values
+            continue
+        for record in records:
+            rows = chat_formats.rows_in(record.value)
+            for number, row in enumerate(rows, start=1):
+                yield f"{record.where} (item {number})" if len(rows) > 1 else record.where, row
 
 
 def _read_file(path: Path, require: Requirement) -> tuple[list[Entry], Skipped]:

@@ -38,14 +38,19 @@ def fields_of(value: object) -> Fields:
 
 
 def rows_in(record: object) -> list[object]:
-    """The conversations in a whole array of them, or in a wrapper such as {"data": [...]}. Else the record is one."""
+    """The conversations in an array of them, or in a wrapper such as {"data": [...]}. Else the record is one."""
     if isinstance(record, list):
-        is_array_of_rows = bool(record) and all(_is_row(item) for item in record)
-        return record if is_array_of_rows else [record]
+        return record if record and not is_message_list(record) else [record]
     if _is_row(record):
         return [record]
     arrays = [value for name, value in fields_of(record).items() if name in WRAPPER_KEYS and isinstance(value, list)]
     return [row for array in arrays for row in array] or [record]
+
+
+def is_message_list(items: list[object]) -> bool:
+    """Whether an array is one conversation, and not many. A damaged item does not change which it is."""
+    has_speaker = any("role" in fields_of(item) or "from" in fields_of(item) for item in items)
+    return has_speaker and not any(_is_row(item) for item in items)
 
 
 def _is_row(value: object) -> bool:
@@ -65,7 +70,8 @@ def read_record(record: object) -> list[Message]:
 
 def _turns(fields: Fields) -> object:
     for name in LIST_FIELDS:
-        if name in fields:
+        is_id = name == "conversation" and not isinstance(fields.get(name), list)
+        if name in fields and not is_id:
             return fields[name]
     if "instruction" in fields and "output" in fields:
         return _alpaca_turns(fields)
@@ -124,7 +130,7 @@ def read_message(turn: object) -> Message:
     content = fields.get("content", fields.get("value"))
     if not isinstance(speaker, str) or content is None:
         raise UserError("A message lacks a role or a content. Give both.")
-    role = ROLES.get(speaker.lower())
+    role = ROLES.get(speaker.strip().lower())
     if role is None:
         raise UserError(f"A message has the role {speaker[:40]!r}. Use system, user or assistant.")
     if role != "assistant":
@@ -132,9 +138,9 @@ def read_message(turn: object) -> Message:
 
     reply: Message = {"role": role, "content": _parts(content) if isinstance(content, list) else _text(content)}
     weight = fields.get("weight", 1)
-    if weight not in (0, 1):
+    if weight not in (0, 1, "0", "1"):
         raise UserError("A reply's weight is neither 0 nor 1. Give 0 for context only, or 1 to learn it.")
-    if weight == 0:
+    if weight in (0, "0"):
         reply["weight"] = 0
     return reply
 
@@ -152,7 +158,7 @@ def _parts(content: list[object], kinds: Sequence[str] = tuple(PART_FORMATS)) ->
     parts = []
     for item in content:
         fields = fields_of(item)
-        kind = str(fields.get("type")).lower()
+        kind = str(fields.get("type")).strip().lower()
         if kind not in kinds or not isinstance(fields.get("text"), str):
             raise UserError(
                 f"A message's content is not text: it has a part of type {kind[:40]!r}. "

@@ -22,7 +22,6 @@ from nanochat.data.origin import Origin, describe
 from nanochat.data.origin import is_imported as is_imported
 from nanochat.data.pieces import Piece, Pieces
 from nanochat.data.readers import Source
-from nanochat.data.text_files import WrongKind
 
 SHARD_CHARS = 250_000_000
 ROW_GROUPS = 256  # to aim for in a split: ranks take turns by row group
@@ -87,12 +86,9 @@ def find_strays(sources: list[Source], paths: list[str], field: str) -> dict[Sou
     for path in files:
         if path in named or readers.kind(path) in readers.TEXT:
             continue
-        try:
-            next(readers.read_documents(path, field), None)
-        except WrongKind as error:
-            if readers.may_hold_text(path, field):
-                raise
-            strays[path] = str(error)
+        reason = readers.why_stray(path, field)
+        if reason:
+            strays[path] = reason
     sizes = {path: path.stat().st_size for path in files}
     if sum(sizes[path] for path in strays) > MAX_STRAY_FRACTION * sum(sizes.values()):
         raise UserError(strays[max(strays, key=sizes.__getitem__)])

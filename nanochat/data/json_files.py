@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from nanochat.common.errors import UserError
 from nanochat.data.text_files import WrongKind, read_lines
@@ -14,26 +15,46 @@ LONGEST_INTEGER = 640  # digits. Python may refuse to convert more.
 # An object with an array under one of these wraps rows, and is not one itself.
 WRAPPER_KEYS = {"data", "rows", "records", "items", "documents", "examples", "texts", "train", "validation", "test"}
 NOT_BLANK = re.compile(r"\S")
-ARRAY_OVER_LINES = re.compile(r"\[[ \t]*\n|\[.*,[ \t]*\n")
 
 
-def read_json(path: Path, by_line: bool) -> Iterator[tuple[str, object]]:
-    """Each record, after where it stands. With `by_line`, an array that has a line to itself is one record."""
+class Record(NamedTuple):
+    line: str  # the file and the line, for messages
+    value: object
+    top_index: int  # which of the file's top-level values it is, or is an item of
+    item: int = 0  # its place in that array, counted from 1. 0 if it is in none.
+
+    @property
+    def where(self) -> str:
+        return f"{self.line} (item {self.item})" if self.item else self.line
+
+
+def read_json(path: Path) -> Iterator[Record]:
+    """Neither the file's extension nor its line breaks matter. An array comes item by item, since it may be huge."""
     source = _Source(path)
-    n_items = 0
+    top_index = 0
     while source.peek():
-        if source.peek() != "[" or (by_line and not ARRAY_OVER_LINES.match(source.text, source.position)):
-            yield source.where(), source.value()
-            continue
-        source.advance(source.position + 1)
-        while source.peek() != "]":
-            n_items += 1
-            yield f"{source.where()} (item {n_items})", source.value()
-            if source.peek() == ",":
-                source.advance(source.position + 1)
-            elif source.peek() != "]":
-                raise source.error("Expecting ',' or ']'")
-        source.advance(source.position + 1)
+        if source.peek() == "[":
+            yield from _items(source, top_index)
+        else:
+            yield Record(source.where(), source.value(), top_index)
+        top_index += 1
+
+
+def _items(source: "_Source", top_index: int) -> Iterator[Record]:
+    """Of the array that starts here. An empty one is a record itself, so that it can be counted."""
+    start = source.where()
+    source.advance(source.position + 1)
+    n_items = 0
+    while source.peek() != "]":
+        n_items += 1
+        yield Record(source.where(), source.value(), top_index, n_items)
+        if source.peek() == ",":
+            source.advance(source.position + 1)
+        elif source.peek() != "]":
+            raise source.error("Expecting ',' or ']'")
+    source.advance(source.position + 1)
+    if not n_items:
+        yield Record(start, [], top_index)
 
 
 def _integer(digits: str) -> int | Decimal:
@@ -55,7 +76,10 @@ class _Source:
         return f"{self.path}, line {self.line_number}"
 
     def error(self, cause: str) -> UserError:
-        return WrongKind(f"{self.where()} is not JSON ({cause}). Write one object a line, or an array of objects.")
+        return WrongKind(
+            f"{self.where()} is not JSON ({cause}). "
+            "Write one object a line, or an array of objects, with no comments, code fences or spare commas."
+        )
 
     def advance(self, position: int) -> None:
         self.line_number += self.text.count("\n", self.position, position)
@@ -81,8 +105,10 @@ class _Source:
             except json.JSONDecodeError as error:
                 # No token spans lines, so only a fault on the window's last line can be due to the window's end.
                 may_be_cut_off = "\n" not in self.text[error.pos :]
+                n_lines = self.text.count("\n", self.position, error.pos)
+                cause = f"{error.msg}, on line {self.line_number + n_lines}" if n_lines else error.msg
                 if not may_be_cut_off or not self._read_more():
-                    raise self.error(error.msg) from error
+                    raise self.error(cause) from error
             else:
                 self.advance(end)
                 return value

@@ -1,5 +1,6 @@
 """Documents from the user's files and from Hugging Face data sets, as a stream. Libraries parse and decode."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nanochat.common.errors import UserError
-from nanochat.data.csv_files import open_table
-from nanochat.data.json_files import WRAPPER_KEYS, read_json
+from nanochat.data import csv_files
+from nanochat.data.json_files import WRAPPER_KEYS, Record, read_json
 from nanochat.data.text_files import COMPRESSIONS, WrongKind, read_lines
 
 TEXT = (".txt", ".md", ".markdown")  # a file is a document
@@ -20,13 +21,15 @@ CODE = re.compile(  # and so is one of source code or markup, which has such an 
     r"|nim|nix|org|pas|php|pl|pm|proto|ps1|py|pyi|pyx|r|rb|rkt|rs|rst|s|sass|scala|scm|scss|sh|sol|sql|sv|svelte|swift"
     r"|tcl|tex|tf|toml|ts|tsx|v|vb|vhd|vim|vue|xml|yaml|yml|zig|zsh)|dockerfile|makefile|readme"
 )
-TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")  # a row is a document
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (*JSON, ".csv", ".tsv", ".parquet")  # a row is a document
 KINDS = f"{', '.join(TEXT + TABLES)} or source code; perhaps followed by {', '.join(COMPRESSIONS)}"
 HUB = "hf:"
 LONGEST_TEXT = 4_000_000  # characters. A longer text file is read as several documents, so that memory stays level.
 END_OF_TEXT = "<|endoftext|>"  # GPT-2's mark between documents
 Source = Path | str  # a file, or a data set's name
 Rows = Iterator[tuple[str, Any]]  # (where the value stands, for messages; the value)
+LONGEST_LABEL = 50  # characters
 FIELD_CURE = "Name one with --text-field."
 
 
@@ -97,7 +100,7 @@ def read_documents(source: Source, field: str) -> Iterator[str]:
         if not isinstance(text, str | None):
             raise WrongKind(f"{where}: {field} holds {type(text).__name__}, not text. Choose another --text-field.")
         if text and "\0" in text:
-            raise UserError(f"{where} has NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+            raise UserError(f"{where} has NUL characters, which no text has. Remove them.")
         yield text or ""
 
 
@@ -110,11 +113,33 @@ def read_rows(path: Path, field: str, cure: str) -> Rows:
     return _json_rows(path, field, cure)
 
 
-def read_records(path: Path) -> Iterator[tuple[str, object]]:
-    """Each whole row of a JSONL, JSON or parquet file, after where it stands."""
-    if kind(path) == ".parquet":
-        return _parquet_records(path)
-    return read_json(path, by_line=kind(path) != ".json")
+def read_records(path: Path) -> Iterator[Record]:
+    """Each whole row of a JSONL, JSON or parquet file."""
+    if kind(path) != ".parquet":
+        return read_json(path)
+    return (Record(where, row, index) for index, (where, row) in enumerate(_parquet_records(path)))
+
+
+def why_stray(path: Path, field: str) -> str | None:
+    """Why a file in a folder has no text to import, or None if it has some. A damaged file of text raises."""
+    documents = read_documents(path, field)
+    try:
+        if kind(path) not in JSON or _mentions_key(path, field):
+            next(documents, None)
+        elif all(len(text) <= LONGEST_LABEL for text in documents):
+            return f"{path} has no text but short strings, like labels. To import those, give its own path too."
+    except WrongKind as error:
+        if _mentions_key(path, field):
+            raise
+        return str(error)
+    return None
+
+
+def _mentions_key(path: Path, field: str) -> bool:
+    if kind(path) == ".parquet" or is_code(path):
+        return False
+    key = re.compile(rf'"{re.escape(field)}"\s*:', re.IGNORECASE)
+    return any(key.search(line) for line in read_lines(path))  # which raises if the encoding hides what is there
 
 
 def _field_of(record: Any, field: str, where: str, cure: str) -> Any:
@@ -165,37 +190,50 @@ def _texts(path: Path) -> Rows:
 
 
 def _json_rows(path: Path, field: str, cure: str) -> Rows:
-    for where, record in read_records(path):
-        if isinstance(record, list):  # of objects alone: strings here may be the cells of a row, such as its id
-            yield from ((where, _field_of(item, field, where, cure)) for item in record)
-            continue
-        for item in _unwrapped(record, field):
-            yield where, item if isinstance(item, str) else _field_of(item, field, where, cure)
+    records = read_json(path)
+    first_two = list(itertools.islice(records, 2))
+    if len(first_two) == 1:
+        _refuse_titled_wrapper(first_two[0], field)
+    for record in itertools.chain(first_two, records):
+        # Only a file's one array is a list of texts. Where there are several, they may be rows, as in ["id", "text"].
+        is_in_later_array = record.item > 0 and record.top_index > 0
+        may_be_cells = is_in_later_array or isinstance(record.value, list)
+        for row in _unwrapped(record.value, field):
+            is_text = isinstance(row, str) and not may_be_cells
+            yield record.where, row if is_text else _field_of(row, field, record.where, cure)
+
+
+def _arrays(record: object) -> dict[str, list[object]]:
+    fields = record.items() if isinstance(record, dict) else ()
+    return {name.lower(): value for name, value in fields if isinstance(value, list)}
 
 
 def _unwrapped(record: object, field: str) -> list[object]:
-    """The rows in a wrapper such as {"data": [...]}. Any other record is itself the one row.
+    """The rows in an array, or in a wrapper such as {"data": [...]}. Any other record is itself the one row.
 
     A wrapper is known by its keys, because a row may have an array too, as in {"body": ..., "tags": [{"text": ...}]}.
     """
-    if not isinstance(record, dict) or _has_field(record, field):
-        return [record]
-    arrays = {name.lower(): value for name, value in record.items() if isinstance(value, list)}
-    if not WRAPPER_KEYS & arrays.keys():
+    if isinstance(record, list):
+        return record
+    if _has_field(record, field) or not WRAPPER_KEYS & _arrays(record).keys():
         return [record]
     rows = []
-    for name, array in arrays.items():
+    for name, array in _arrays(record).items():
         if name in WRAPPER_KEYS or any(_has_field(row, field) for row in array):
             rows += array
     return rows
 
 
-def may_hold_text(path: Path, field: str) -> bool:
-    """Of a table whose first row has no text: whether it is a damaged file of text, and not a mere stray."""
-    if kind(path) == ".parquet":
-        return False
-    key = re.compile(rf'"{re.escape(field)}"\s*:', re.IGNORECASE)
-    return any(key.search(line) for line in read_lines(path))  # which raises if the encoding hides what is there
+def _refuse_titled_wrapper(record: Record, field: str) -> None:
+    """A file that is just {"text": ..., "data": [...]} may be one document with its details, or many with a title."""
+    if not _has_field(record.value, field):
+        return
+    for name, array in _arrays(record.value).items():
+        if name in WRAPPER_KEYS and any(isinstance(row, str) or _has_field(row, field) for row in array):
+            raise UserError(
+                f"{record.where} has a field {field} of its own, and more texts under {name}. "
+                "Remove or rename the one that is not to be imported."
+            )
 
 
 def _has_field(record: object, field: str) -> bool:
@@ -203,13 +241,12 @@ def _has_field(record: object, field: str) -> bool:
 
 
 def _separated_rows(path: Path, field: str, cure: str) -> Rows:
-    table = open_table(path, field)
     if not any(line.strip() for line in read_lines(path)):
         return
-    name = _find_field(field, table.names, f"{path}, line {table.header_line}", f"{cure} A line must name the columns.")
-    column = table.names.index(name)
-    for where, row in table.rows():
-        yield where, row[column]
+    table = csv_files.find_header(path, field)
+    cure += " If that line is not the header, make the first line name the columns."
+    name = _find_field(field, table.names, f"{path}, line {table.header_line}", cure)
+    yield from csv_files.read_column(table, table.names.index(name))
 
 
 def _parquet_rows(path: Path, field: str, cure: str) -> Rows:

@@ -41,6 +41,8 @@ def read_lines(path: Path, max_chars: int = -1) -> Iterator[str]:
         line_number = 1
         starts_line = True
         for line in iter(lambda: file.readline(max_chars), ""):
+            if "\0" in line:  # as in UTF-16 with no byte-order mark
+                raise WrongKind(f"{path}, line {line_number} has NUL characters. Save it as UTF-8, without them.")
             if not _is_text(line):
                 raise WrongKind(f"{path}, line {line_number} is not UTF-8 text. Save it as UTF-8.")
             # Files that were joined with `cat` have marks further down too.
@@ -50,6 +52,4 @@ def read_lines(path: Path, max_chars: int = -1) -> Iterator[str]:
 
 
 def _is_text(line: str) -> bool:
-    if "\0" in line:  # as in UTF-16 with no byte-order mark
-        return False
     return line.isascii() or line.encode(errors="ignore").decode() == line  # which drops the surrogates

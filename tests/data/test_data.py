@@ -265,7 +265,7 @@ def test_shards_keep_their_split_and_are_never_overwritten(tmp_path, monkeypatch
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": 3}', "line 1: text holds int"),
-        ("a.jsonl", b"[1]", "line 1 is not an object"),
+        ("a.jsonl", b"[1]", r"line 1 \(item 1\) is not an object"),
         ("a.txt", "café".encode("latin-1"), "Save it as UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.txt", b"Too short.", "too little text"),

@@ -71,7 +71,7 @@ def test_a_file_is_read_as_it_was_meant(tmp_path, monkeypatch, name, content, do
     [
         ("b.jsonl", b'{"body": "a post", "tags": [{"text": "fun"}]}', "no field text.*--text-field"),
         ("b.jsonl", b'{"version": 1}\n{"text": "a"}', "line 1 has no field text"),
-        ("b.jsonl", b'{"text": "a"}\n["id1", "b"]', "line 2 is not an object"),
+        ("b.jsonl", b'{"text": "a"}\n["id1", "b"]', r"line 2 \(item 1\) is not an object"),
         ("b.json", b'{"train": [{"id": 0}, {"text": "a"}], "test": [{"text": "b"}]}', "no field text"),
         ("b.json", b'{"data": [{"text": "a"}, {"te', "is not JSON"),
         ("b.csv", "id,text\n1,café\n".encode("cp1252"), "UTF-8"),
