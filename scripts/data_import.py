@@ -84,20 +84,25 @@ def planned_tokens(config: str, assignments: list[str], objective: str, vocab_si
     return make_plan(Settings.from_flags(args), vocab_size).tokens
 
 
-def print_epochs(train: SplitCounts, configs: list[str], assignments: list[str]) -> None:
-    """How often a run of each config would see the text. Compression depends on the script, so it is measured."""
+def trial_tokenizers(configs: list[str], assignments: list[str]) -> Iterator[Tokenizer]:
+    """For each config, about what tok_train would make. Those that read the same text share one training."""
+    requests = [tok_train.build_parser().from_config(config, assignments) for config in configs]
+    largest_vocab_size = max(asked.vocab_size for asked in requests)
 
     @functools.cache
-    def trial_tokenizer(vocab_size: int, max_chars: int, doc_cap: int) -> Tokenizer:
-        return Tokenizer.train(tok_train.training_text(min(max_chars, SAMPLE_CHARS), doc_cap), vocab_size)
+    def train(max_chars: int, doc_cap: int) -> Tokenizer:
+        return Tokenizer.train(tok_train.training_text(max_chars, doc_cap), largest_vocab_size)
 
-    for config in configs:
-        if tokenizer_path().exists():
-            tokenizer = Tokenizer.load()
-        else:
-            asked = tok_train.build_parser().from_config(config, assignments)
-            check_vocab_size(asked.vocab_size)
-            tokenizer = trial_tokenizer(asked.vocab_size, asked.max_chars, asked.doc_cap)
+    for asked in requests:
+        check_vocab_size(asked.vocab_size)
+        yield train(min(asked.max_chars, SAMPLE_CHARS), asked.doc_cap).truncated(asked.vocab_size)
+
+
+def print_epochs(train: SplitCounts, configs: list[str], assignments: list[str]) -> None:
+    """How often a run of each config would see the text. Compression depends on the script, so it is measured."""
+    has_tokenizer = tokenizer_path().exists()
+    tokenizers = itertools.repeat(Tokenizer.load()) if has_tokenizer else trial_tokenizers(configs, assignments)
+    for config, tokenizer in zip(configs, tokenizers, strict=False):
         print_estimate(estimate_tokens(train, tokenizer), tokenizer.vocab_size, config, assignments)
 
 

@@ -153,7 +153,7 @@ def import_documents(documents: Iterable[str], max_chars: int, origin: Origin) -
         pieces = Pieces(scratch)
         pieces.add(documents, max_chars)
         split = pieces.choose_validation(SHARD_CHARS)
-        splits = _Splits(pieces, split.is_held_out, lambda text: text, split.whole_documents)
+        splits = _Splits(pieces, split.is_held_out, lambda piece: piece.text, split.whole_documents)
         return splits.write(origin, shards.BEST_FIT, repeats=[])
 
 
@@ -184,7 +184,7 @@ class _Splits:
 
     pieces: Pieces
     is_held_out: Callable[[Piece], bool]
-    without_copies: Callable[[str], str]  # what remains of a training piece
+    without_copies: Callable[[Piece], str]  # what remains of a training piece
     whole_documents: bool
 
     def mix(self, mixture: list[Part]) -> list[float]:
@@ -192,7 +192,7 @@ class _Splits:
         sizes = [0] * len(mixture)
         for piece in self.pieces.in_order():
             if not self.is_held_out(piece):
-                sizes[piece.part] += len(self.without_copies(piece.text).encode())
+                sizes[piece.part] += len(self.without_copies(piece).encode())
         wanted = []
         for part, size in zip(mixture, sizes, strict=True):
             if not size:
@@ -221,7 +221,7 @@ class _Splits:
         )
         folder = pieces.folder / "shards"
         folder.mkdir()
-        train_texts = (self.without_copies(piece.text) for piece in pieces.shuffled() if not self.is_held_out(piece))
+        train_texts = (self.without_copies(piece) for piece in pieces.shuffled() if not self.is_held_out(piece))
         _write_shards(folder, filter(None, train_texts), train.pieces, shard_chars=SHARD_CHARS)
         val_texts = (piece.text for piece in pieces.shuffled() if self.is_held_out(piece))
         _write_shards(folder, val_texts, val.pieces, shard_chars=math.inf)  # validation is one shard, the last
@@ -238,7 +238,7 @@ class _Splits:
         all_bytes = 0
         for piece in self.pieces.shuffled():
             is_held_out = self.is_held_out(piece)
-            text = piece.text if is_held_out else self.without_copies(piece.text)
+            text = piece.text if is_held_out else self.without_copies(piece)
             counts = val if is_held_out else train
             counts.pieces += bool(text)
             counts.bytes += len(text.encode())

@@ -4,6 +4,7 @@ Copies of a whole document fall on one side by their hash. To find the rest, eac
 passages of whole sentences or lines, and training is searched for those. White space makes no difference.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,13 +14,15 @@ from nanochat.data.pieces import Piece, Pieces
 SENTENCE_BREAK = re.compile(r"(\n\s*|[.!?]\s+|[。！？]\s*)")
 PASSAGE_CHARS = 100  # the least, unless the piece is shorter: what is shared in less may be a common phrase
 MAX_COPIES = 4  # a passage that training has more often is boilerplate, and stays there
+# For `_fragments`: every byte that occurs in any white space but a line break, and what else may end a sentence.
+SPACE_BYTES = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace("\n", "").encode()
+BREAKS_TO_PERIODS = bytes.maketrans(b"\n!?", b"...")
 
 
 class Passage(NamedTuple):
     key: int  # the hash of its sentences
     n_chars: int
-    first_sentence: str
-    n_sentences: int
+    sentences: list[str]  # without white space
 
 
 def _split(text: str) -> tuple[list[str], list[str]]:
@@ -27,6 +30,16 @@ def _split(text: str) -> tuple[list[str], list[str]]:
     parts = SENTENCE_BREAK.split(text)
     sentences = [words + ending for words, ending in zip(parts[::2], [*parts[1::2], ""], strict=True)]
     return sentences, ["".join(sentence.split()) for sentence in sentences]
+
+
+def _fragments(text: str) -> list[bytes]:
+    """A coarse `_split` that is several times as fast. It cuts wherever that does, and drops all white space too.
+
+    So a text that has a passage also has each of that passage's fragments, and most texts need no closer look.
+    """
+    for mark in "。！？":
+        text = text.replace(mark, ".")
+    return text.encode().translate(BREAKS_TO_PERIODS, delete=SPACE_BYTES).split(b".")
 
 
 def _passages(text: str) -> list[Passage]:
@@ -42,7 +55,7 @@ def _passages(text: str) -> list[Passage]:
     if n_chars < PASSAGE_CHARS and len(runs) > 1:
         last = runs.pop()
         runs[-1] += last
-    return [Passage(hash(tuple(run)), sum(map(len, run)), run[0], len(run)) for run in runs]
+    return [Passage(hash(tuple(run)), sum(map(len, run)), run) for run in runs]
 
 
 class Leaks:
@@ -53,48 +66,68 @@ class Leaks:
         self.is_chosen = is_chosen
         self.copies: dict[int, int] = {}  # for each passage of those, how often training has it
         self.lengths: dict[int, tuple[int, ...]] = {}  # in sentences, of the passages, by the hash of their first
-        for piece in filter(is_chosen, pieces.in_order()):
-            for passage in _passages(piece.text):
-                self.copies[passage.key] = 0
-                first = hash(passage.first_sentence)
-                self.lengths[first] = tuple({*self.lengths.get(first, ()), passage.n_sentences})
-        for piece in pieces.in_order():
-            if not is_chosen(piece):
-                for key, _, _ in self._find(_split(piece.text)[1]):
-                    self.copies[key] += 1
+        self.clues: set[int] = set()  # the hash of each passage's longest fragment
+        self.suspects: set[int] = set()  # the keys of the pieces that have any such passage
+        self.boilerplate: set[int] = set()  # the hashes of the chosen pieces that go to training after all
+        self.to_cut: set[int] = set()  # passages
 
-        chosen = filter(is_chosen, pieces.in_order())
-        self.can_spare_boilerplate = any(not self._is_mostly_copied(piece, MAX_COPIES) for piece in chosen)
-        self.to_cut: set[int] = set()
-        for piece in filter(self.is_held_out, pieces.in_order()):
-            if self._is_mostly_copied(piece, 0):
-                self._mark_for_cutting(piece)
+        for piece in filter(is_chosen, pieces.in_order()):
+            self._index(piece)
+        for piece in itertools.filterfalse(is_chosen, pieces.in_order()):
+            self._count_copies(piece)
+        self.can_spare_boilerplate = any(
+            not self._is_mostly_copied(_passages(piece.text), MAX_COPIES)
+            for piece in filter(is_chosen, pieces.in_order())
+        )
+        for piece in filter(is_chosen, pieces.in_order()):
+            self._settle(piece)
 
     def is_held_out(self, piece: Piece) -> bool:
-        if not self.is_chosen(piece):
-            return False
-        return not (self.can_spare_boilerplate and self._is_mostly_copied(piece, MAX_COPIES))
+        return self.is_chosen(piece) and hash(piece.text) not in self.boilerplate
 
-    def without_copies(self, text: str) -> str:
-        """A training piece, less the passages that belong to validation."""
-        if not self.to_cut:
-            return text
-        sentences, squeezed = _split(text)
+    def without_copies(self, piece: Piece) -> str:
+        """The text of a training piece, less the passages that belong to validation."""
+        if not self.to_cut or piece.key not in self.suspects:
+            return piece.text
+        sentences, squeezed = _split(piece.text)
         for key, start, end in self._find(squeezed):
             if key in self.to_cut:
                 sentences[start:end] = [""] * (end - start)
         kept = "".join(sentences)
-        return text if kept == text else kept.rstrip()
+        return kept if kept == piece.text else kept.rstrip()
 
-    def _mark_for_cutting(self, piece: Piece) -> None:
+    def _index(self, piece: Piece) -> None:
+        """Note the passages of a chosen piece."""
+        self.suspects.add(piece.key)
         for passage in _passages(piece.text):
-            is_boilerplate = self.can_spare_boilerplate and self.copies[passage.key] > MAX_COPIES
-            if not is_boilerplate:
-                self.to_cut.add(passage.key)
+            self.copies[passage.key] = 0
+            first = hash(passage.sentences[0])
+            self.lengths[first] = tuple({*self.lengths.get(first, ()), len(passage.sentences)})
+            longest = max(_fragments("\n".join(passage.sentences)), key=len)
+            self.clues.add(hash(longest))
 
-    def _is_mostly_copied(self, piece: Piece, n_times: int) -> bool:
-        """Whether training has over half of this validation piece, more than `n_times`."""
+    def _count_copies(self, piece: Piece) -> None:
+        """Search a training piece for them."""
+        if self.clues.isdisjoint(map(hash, _fragments(piece.text))):
+            return
+        _, sentences = _split(piece.text)
+        for key, _, _ in self._find(sentences):
+            self.copies[key] += 1
+            self.suspects.add(piece.key)
+
+    def _settle(self, piece: Piece) -> None:
+        """If training has most of a chosen piece, give it the piece, or else take the copies from it."""
         passages = _passages(piece.text)
+        if self.can_spare_boilerplate and self._is_mostly_copied(passages, MAX_COPIES):
+            self.boilerplate.add(hash(piece.text))
+        elif self._is_mostly_copied(passages, 0):
+            for passage in passages:
+                is_boilerplate = self.can_spare_boilerplate and self.copies[passage.key] > MAX_COPIES
+                if not is_boilerplate:
+                    self.to_cut.add(passage.key)
+
+    def _is_mostly_copied(self, passages: list[Passage], n_times: int) -> bool:
+        """Whether training has over half of a validation piece's passages, by length, more than `n_times`."""
         n_copied = sum(passage.n_chars for passage in passages if self.copies[passage.key] > n_times)
         return 2 * n_copied > sum(passage.n_chars for passage in passages)
 

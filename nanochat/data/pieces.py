@@ -24,13 +24,14 @@ KEYS = 2**20  # texts are hashed to this many values
 VALIDATION_FRACTION = 0.025
 MIN_VALIDATION = 64  # pieces, so that each rank gets some; but never over a quarter
 MIN_DOCUMENTS = 8  # for whole ones to be held out
-# Where a piece may end, the best first.
+# Where a piece may end, the best first. The group is the white space that is dropped there.
 BREAKS = (
-    re.compile(r"\n\s*\n"),  # a paragraph
-    re.compile(r"\n"),  # a line
-    re.compile(r"(?<=[.!?])\s|(?<=[。！？])"),  # a sentence
-    re.compile(r"\s"),  # a word
+    re.compile(r"(\n\s*\n)"),  # a paragraph
+    re.compile(r"(\n)"),  # a line
+    re.compile(r"[.!?。！？]((?<=[.!?])\s|(?<=[。！？]))"),  # a sentence. Leading with the mark makes the search fast.
+    re.compile(r"(\s)"),  # a word
 )
+DECODER = json.JSONDecoder()
 
 
 def cut(text: str, max_chars: int) -> Iterator[str]:
@@ -49,7 +50,7 @@ def cut(text: str, max_chars: int) -> Iterator[str]:
 def _last_break(window: str, max_chars: int) -> tuple[int, int]:
     """The start and the end of the white space at which to cut."""
     for pattern in BREAKS:
-        spans = [match.span() for match in pattern.finditer(window) if 0 < match.start() <= max_chars]
+        spans = [match.span(1) for match in pattern.finditer(window) if 0 < match.start(1) <= max_chars]
         if spans:
             return spans[-1]
     return max_chars, max_chars
@@ -66,6 +67,11 @@ class Piece(NamedTuple):
     document_chars: int
     is_validation: bool  # if the input came split
     part: int  # of a mixture
+
+
+def _parse(line: str) -> Piece:
+    fields, _ = DECODER.raw_decode(line)  # on short lines, json.loads takes twice as long
+    return Piece(*fields)
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,8 @@ class Pieces:
             for text in cut(document, max_chars):
                 self.n_pieces += 1
                 self.n_chars += len(text)
-                yield json.dumps(Piece(text, _key(text), document_key, len(document), is_validation, part)) + "\n"
+                key = document_key if text == document else _key(text)
+                yield json.dumps(Piece(text, key, document_key, len(document), is_validation, part)) + "\n"
 
     def _deal(self, lines: Iterable[str], stem: Path) -> None:
         """Append each line to a random one of the files STEM-00, STEM-01 and so on."""
@@ -129,8 +136,7 @@ class Pieces:
         """Every piece once, as they lie on disk."""
         for path in sorted(self.folder.glob("bucket-*")):
             with path.open() as bucket:
-                for line in bucket:
-                    yield Piece(*json.loads(line))
+                yield from map(_parse, bucket)
 
     def shuffled(self) -> Iterator[Piece]:
         """Every piece once, in a new order at each call."""
@@ -143,8 +149,7 @@ class Pieces:
                 pending += sorted(self.folder.glob(f"{path.name}-*"))
                 continue
             self.rng.shuffle(lines)
-            for line in lines:
-                yield Piece(*json.loads(line))
+            yield from map(_parse, lines)
 
     def _read_or_split(self, path: Path) -> list[str] | None:
         """A bucket's lines. If they are too many for memory, deal them into smaller buckets and return None."""

@@ -100,7 +100,16 @@ class Tokenizer:
 
         trainer = rustbpe.Tokenizer()
         trainer.train_from_iterator(iter(texts), vocab_size - len(SPECIAL_TOKENS), pattern=SPLIT_PATTERN)
-        ranks = {bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}
+        return cls._from_ranks({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()})
+
+    def truncated(self, vocab_size: int) -> "Tokenizer":
+        """What training on the same text gives for a smaller vocabulary: BPE adds its merges one after another."""
+        n_ordinary = min(vocab_size, self.vocab_size) - len(SPECIAL_TOKENS)
+        tokens = self.encoding.decode_tokens_bytes(range(n_ordinary))
+        return self._from_ranks({token: rank for rank, token in enumerate(tokens)})
+
+    @classmethod
+    def _from_ranks(cls, ranks: dict[bytes, int]) -> "Tokenizer":
         special = {f"<|{name}|>": len(ranks) + i for i, name in enumerate(SPECIAL_TOKENS)}
         return cls(tiktoken.Encoding("rustbpe", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=special))
 
