@@ -16,7 +16,8 @@ from nanochat.common import units
 from nanochat.common.errors import command
 from nanochat.common.flags import Parser, positive
 from nanochat.data import importer, shards
-from nanochat.data.importer import ImportCounts, Part, SplitCounts
+from nanochat.data.importer import ImportCounts, SplitCounts
+from nanochat.data.origin import Part
 from nanochat.data.readers import Source
 from nanochat.data.tokenizer import Tokenizer, check_vocab_size, tokenizer_path
 from nanochat.train.conversion import shape_flags
@@ -130,8 +131,8 @@ def main(argv: list[str] | None) -> None:
     """Import, unless these very sources are there already, and say what came of it."""
     args = build_parser().parse(argv)
     sources, others = importer.list_sources(args.paths)
-    mixture = importer.list_parts(args.paths, args.weights) if args.weights else []
-    origin = importer.describe(sources, args.text_field, args.max_chars, args.max_documents, args.weights)
+    mixture = importer.list_parts(args.paths, args.weights)
+    origin = importer.describe(sources, args.text_field, args.max_chars, args.max_documents, mixture)
     if importer.is_imported(origin):
         print(f"This text is already in {shards.read_dir()}")
         return

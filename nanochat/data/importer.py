@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +17,7 @@ from nanochat.common.errors import UserError
 from nanochat.common.files import base_dir, write_json
 from nanochat.data import readers, shards
 from nanochat.data.leaks import Leaks
-from nanochat.data.origin import Origin, describe
+from nanochat.data.origin import Origin, Part, describe
 from nanochat.data.origin import is_imported as is_imported
 from nanochat.data.pieces import Piece, Pieces
 from nanochat.data.readers import Source
@@ -29,14 +28,6 @@ MAX_GROUP_ROWS = 1024
 MAX_REPEATS = 1000  # of a part of a mixture, whose copies all go to disk
 MAX_STRAY_FRACTION = 0.9  # of the bytes. Files without text that make up more were meant to be read.
 SCRATCH_PREFIX = ".import-"
-
-
-class Part(NamedTuple):
-    """Of a mixture."""
-
-    name: str
-    sources: list[Source]
-    weight: float
 
 
 @dataclass
@@ -65,8 +56,10 @@ def list_sources(paths: list[str]) -> tuple[list[Source], list[Path]]:
     return [*files, *data_sets], others
 
 
-def list_parts(paths: list[str], weights: list[float]) -> list[Part]:
-    """One for each path. A file that lies in several belongs to the first."""
+def list_parts(paths: list[str], weights: list[float] | None) -> list[Part]:
+    """One for each path, or none without weights. A file that lies in several belongs to the first."""
+    if not weights:
+        return []
     if len(weights) != len(paths) or not all(0 < weight < math.inf for weight in weights):
         raise UserError(f"--weights needs a number above 0 for each of the {len(paths)} path(s), in their order.")
     parts = []
@@ -123,8 +116,7 @@ def import_sources(
         documents = (text for source in wanted for text in readers.read_documents(source, field))
         return itertools.islice(documents, limit)
 
-    weights = [part.weight for part in mixture] if mixture else None
-    origin = describe(sources, field, max_chars, limit, weights)
+    origin = describe(sources, field, max_chars, limit, mixture)
     val_source = None if mixture else validation_shard([source for source in sources if source not in skipped])
     with _scratch_folder() as scratch:
         pieces = Pieces(scratch)
