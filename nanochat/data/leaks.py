@@ -1,7 +1,8 @@
 """Validation text that is also in training, inside other documents: chapters beside their book, say.
 
 Copies of a whole document fall on one side by their hash. To find the rest, each validation piece is divided into
-passages of whole sentences or lines, and training is searched for those. White space makes no difference.
+passages of whole sentences or lines, and training is searched for those. White space within a line makes no
+difference.
 """
 
 import itertools

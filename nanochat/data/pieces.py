@@ -1,12 +1,11 @@
 """Text on its way into shards. It waits on disk, where it is shuffled and split, so memory does not grow with it.
 
-Documents are cut into pieces, and each piece is written as a JSON line to a bucket file that is chosen at random.
+Documents are cut into pieces, and each piece is written as one line to a bucket file that is chosen at random.
 Reading the buckets one by one, each shuffled in memory, then gives all pieces in a random order.
 """
 
 import hashlib
 import itertools
-import json
 import random
 import re
 import tempfile
@@ -31,7 +30,7 @@ BREAKS = (
     re.compile(r"[.!?。！？]((?<=[.!?])\s|(?<=[。！？]))"),  # a sentence. Leading with the mark makes the search fast.
     re.compile(r"(\s)"),  # a word
 )
-DECODER = json.JSONDecoder()
+LINE_BREAK = b"\xff"  # stands for one within a piece on disk. UTF-8 never has this byte.
 
 
 def cut(text: str, max_chars: int) -> Iterator[str]:
@@ -69,9 +68,16 @@ class Piece(NamedTuple):
     part: int  # of a mixture
 
 
-def _parse(line: str) -> Piece:
-    fields, _ = DECODER.raw_decode(line)  # on short lines, json.loads takes twice as long
-    return Piece(*fields)
+def _line(piece: Piece) -> bytes:
+    """Its numbers, and then its text. Every piece is read several times, and JSON would be slower and larger."""
+    text, *numbers = piece
+    return b"%d %d %d %d %d %b\n" % (*numbers, text.encode().replace(b"\n", LINE_BREAK))
+
+
+def _parse(line: bytes) -> Piece:
+    key, document_key, document_chars, is_validation, part, escaped = line.split(b" ", maxsplit=5)
+    text = escaped[:-1].replace(LINE_BREAK, b"\n").decode()
+    return Piece(text, int(key), int(document_key), int(document_chars), is_validation == b"1", int(part))
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,7 @@ class Pieces:
 
     def _cut_into_lines(
         self, documents: Iterable[str], max_chars: int, is_validation: bool, part: int
-    ) -> Iterator[str]:
+    ) -> Iterator[bytes]:
         for raw in documents:
             document = raw.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
             document_key = _key(document)
@@ -115,27 +121,27 @@ class Pieces:
                 self.n_pieces += 1
                 self.n_chars += len(text)
                 key = document_key if text == document else _key(text)
-                yield json.dumps(Piece(text, key, document_key, len(document), is_validation, part)) + "\n"
+                yield _line(Piece(text, key, document_key, len(document), is_validation, part))
 
-    def _deal(self, lines: Iterable[str], stem: Path) -> None:
+    def _deal(self, lines: Iterable[bytes], stem: Path) -> None:
         """Append each line to a random one of the files STEM-00, STEM-01 and so on."""
         with ExitStack() as stack:
-            buckets = [stack.enter_context(open(f"{stem}-{index:02d}", "a")) for index in range(BUCKETS)]
+            buckets = [stack.enter_context(open(f"{stem}-{index:02d}", "ab")) for index in range(BUCKETS)]
             for line in lines:
                 self.rng.choice(buckets).write(line)
 
     def repeat(self, n_copies: Callable[[Piece], int]) -> None:
         """Add so many more of each piece."""
-        with tempfile.TemporaryFile("w+", dir=self.folder) as copies:
+        with tempfile.TemporaryFile(dir=self.folder) as copies:
             for piece in self.in_order():
-                copies.writelines(itertools.repeat(json.dumps(piece) + "\n", n_copies(piece)))
+                copies.writelines(itertools.repeat(_line(piece), n_copies(piece)))
             copies.seek(0)
             self._deal(copies, self.folder / "bucket")
 
     def in_order(self) -> Iterator[Piece]:
         """Every piece once, as they lie on disk."""
         for path in sorted(self.folder.glob("bucket-*")):
-            with path.open() as bucket:
+            with path.open("rb") as bucket:
                 yield from map(_parse, bucket)
 
     def shuffled(self) -> Iterator[Piece]:
@@ -151,9 +157,9 @@ class Pieces:
             self.rng.shuffle(lines)
             yield from map(_parse, lines)
 
-    def _read_or_split(self, path: Path) -> list[str] | None:
+    def _read_or_split(self, path: Path) -> list[bytes] | None:
         """A bucket's lines. If they are too many for memory, deal them into smaller buckets and return None."""
-        with path.open() as bucket:
+        with path.open("rb") as bucket:
             lines = bucket.readlines(BUCKET_BYTES)
             if len(lines) < 2:  # no dealing makes one huge line smaller
                 return lines + bucket.readlines()

@@ -30,6 +30,14 @@ def test_a_copy_is_cut_out_whatever_its_script_and_white_space(tmp_path):
     assert kept == ["Before. After."] * len(SPACES)
 
 
+def test_text_takes_about_its_own_size_on_disk_in_any_script(tmp_path):
+    texts = ["слово\u2028山川\r" * 200, "word " * 200]
+    pieces = Pieces(tmp_path)
+    pieces.add(texts, 6000)
+    assert sum(path.stat().st_size for path in tmp_path.glob("bucket-*")) < 1.1 * len("".join(texts).encode())
+    assert sorted(piece.text for piece in pieces.shuffled()) == sorted(texts)
+
+
 def test_a_piece_ends_after_the_last_sentence_that_fits():
     assert list(cut("One. Two 3.5 ok! Three", 16)) == ["One. Two 3.5 ok!", "Three"]
     assert list(cut("山川。草木？ 山川草木", 7)) == ["山川。草木？", " 山川草木"]
