@@ -37,9 +37,12 @@ class Table:
     def rows(self) -> Iterator[tuple[str, list[str]]]:
         """Each row below the header, after where it stands. One that does not fit the header is an error."""
         lines = itertools.islice(read_lines(self.path), self.header_line, None)
-        quoting = csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE
         reader = csv.reader(
-            lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.is_padded, strict=True
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.is_padded,
+            strict=True,
         )
         separators = SEPARATORS.get(self.separator, "separators")
         advice = f"Quote any text that has {separators}, quotes or line breaks, and double the quotes in it."

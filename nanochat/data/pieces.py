@@ -70,8 +70,8 @@ class Piece(NamedTuple):
 
 def _line(piece: Piece) -> bytes:
     """Its numbers, and then its text. Every piece is read several times, and JSON would be slower and larger."""
-    text, *numbers = piece
-    return b"%d %d %d %d %d %b\n" % (*numbers, text.encode().replace(b"\n", LINE_BREAK))
+    numbers = b"%d %d %d %d %d " % piece[1:]
+    return numbers + piece.text.encode().replace(b"\n", LINE_BREAK) + b"\n"
 
 
 def _parse(line: bytes) -> Piece:
