@@ -3,13 +3,18 @@
 import os
 import re
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from nanochat.checkpoint import export
+from nanochat.checkpoint import best, export
 from nanochat.checkpoint.checkpoint import SOURCES, Checkpoint, newest, root_dir, saved_steps, tag_dir
 from nanochat.common.errors import UserError, suggest
 
 LAST_STEP = -1  # as a step, it means the same as None
+BEST = "@best"
+
+LastOf = Callable[[Path], Checkpoint | None]  # a folder's last checkpoint, with or without the copies of its best
 
 
 def find(
@@ -21,12 +26,34 @@ def find(
 ) -> Checkpoint:
     """A TAG, SOURCE/TAG, exported folder or Hugging Face repository. By default the deepest model's last step.
 
+    TAG@STEP is that step of the run, and TAG@best its step with the lowest validation bpb.
     It never chooses between objectives, or between models of one depth. Unless `quiet`, it names the model on stderr.
     """
-    found = _locate(tag, step, objective, source)
+    run, suffix = split_name(tag, source) if tag else (None, "")
+    if suffix:
+        found = _locate_by_suffix(run or None, suffix, objective, source)
+        if step not in (None, LAST_STEP, found.step):
+            raise UserError(f"{tag} is step {found.step}, and the flags ask for step {step}. Drop one of the two.")
+    else:
+        found = _locate(tag, step, objective, source)
     if not quiet:
         _say(f"Model: {found.name} ({found.objective}), step {found.step}")
     return found
+
+
+def split_name(name: str, source: str = "base") -> tuple[str, str]:
+    """The run, and "@best", "@STEP" or "". A name that is a run's or an export's as it stands has no suffix."""
+    match = re.fullmatch(r"(.*)(@best|@[0-9]+)", name)
+    tag, source = split_source(name, source)
+    if not match or saved_steps(root_dir(source) / tag) or Path(name, export.CONFIG).expanduser().exists():
+        return name, ""
+    return match[1], match[2]
+
+
+def split_source(name: str, source: str = "base") -> tuple[str, str]:
+    """The tag and the source of SOURCE/TAG. Any other name stays as it is, with the given source."""
+    prefix, slash, rest = name.partition("/")
+    return (rest, prefix) if slash and prefix in SOURCES else (name, source)
 
 
 def _say(message: str) -> None:
@@ -35,19 +62,37 @@ def _say(message: str) -> None:
         print(message, file=sys.stderr)
 
 
-def _locate(tag: str | None, step: int | None, objective: str | None, source: str) -> Checkpoint:
-    prefix, slash, rest = (tag or "").partition("/")
-    if slash and prefix in SOURCES:
-        source = prefix
-        tag = rest
-    elif tag and _names_an_export(tag, source):
-        return _find_export(tag, step, objective)
-    candidates = _of_one_objective(_newest_of_each_run(tag, source), objective)
-    return _at_step(_deepest(candidates), step)
+def _locate(name: str | None, step: int | None, objective: str | None, source: str) -> Checkpoint:
+    if name and _names_an_export(name, source):
+        return _find_export(name, step, objective)
+    if step is not None and step != LAST_STEP:
+        return _at_step(_choose_run(name, objective, source, best.latest).folder, step)
+    last = _choose_run(name, objective, source, newest)
+    if not last.meta.get("finished", True):
+        _say(f"Note: {last.name} has not finished training. This is its step {last.step}.")
+    return last
+
+
+def _locate_by_suffix(name: str | None, suffix: str, objective: str | None, source: str) -> Checkpoint:
+    if suffix != BEST:
+        step = int(suffix.removeprefix("@"))
+        return replace(_locate(name, step, objective, source), suffix=f"@{step}")
+    if name and _names_an_export(name, source):
+        raise UserError(f"An export holds one step. Name it as {name}, without {BEST}.")
+    return replace(_best(_choose_run(name, objective, source, best.latest)), suffix=BEST)
+
+
+def _choose_run(name: str | None, objective: str | None, source: str, last_of: LastOf) -> Checkpoint:
+    tag = None
+    if name is not None:
+        tag, source = split_source(name, source)
+    return _deepest(_of_one_objective(_last_of_each_run(tag, source, last_of), objective))
 
 
 def _names_an_export(name: str, source: str) -> bool:
     """A path or a repository has a slash. A bare name is a folder here only if no run has it as its tag."""
+    if split_source(name)[0] != name:
+        return False
     return "/" in name or (Path(name, export.CONFIG).exists() and not tag_dir(name, source).exists())
 
 
@@ -58,16 +103,18 @@ def _find_export(name: str, step: int | None, objective: str | None) -> Checkpoi
     return exported
 
 
-def _newest_of_each_run(tag: str | None, source: str) -> list[Checkpoint]:
+def _last_of_each_run(tag: str | None, source: str, last_of: LastOf) -> list[Checkpoint]:
     """Of the run with this tag, or of all runs. Raises if there is none."""
     root = root_dir(source)
-    folders = [folder for folder in sorted(root.glob("*")) if saved_steps(folder)]
+    folders = [folder for folder in sorted(root.glob("*")) if saved_steps(folder) or best.copies(folder)]
     if tag is not None and folders:
         if tag_dir(tag, source) not in folders:
             tags = [folder.name for folder in folders]
             raise UserError(f"{root} has no checkpoint tagged {tag}. {suggest(tag, tags)}")
         folders = [tag_dir(tag, source)]
-    found = [checkpoint for checkpoint in map(newest, folders) if checkpoint]
+    found = [checkpoint for checkpoint in map(last_of, folders) if checkpoint]
+    if not found and tag and folders and best.latest(folders[0]):
+        raise UserError(f"So far, {tag} has saved only its best weights. Name them as {tag}{BEST}.")
     if not found:
         tagged = f" tagged {tag}" if tag else ""
         raise UserError(
@@ -102,13 +149,25 @@ def _depth(checkpoint: Checkpoint) -> int:
     return int(match[1]) if match else -1
 
 
-def _at_step(last: Checkpoint, step: int | None) -> Checkpoint:
-    """That step of the run whose newest checkpoint is `last`."""
-    if step is None or step == LAST_STEP:
-        if not last.meta.get("finished", True):
-            _say(f"Note: {last.name} has not finished training. This is its step {last.step}.")
-        return last
-    wanted = Checkpoint(last.folder, step)
-    if not wanted.is_whole():
-        raise UserError(f"{last.tag} has no whole checkpoint at step {step}. Its steps: {saved_steps(last.folder)}.")
+def _at_step(folder: Path, step: int) -> Checkpoint:
+    wanted = best.at_step(folder, step)
+    if wanted is None:
+        steps = sorted({*saved_steps(folder), *(copy.step for copy in best.copies(folder))})
+        raise UserError(f"{folder.name} has no whole checkpoint at step {step}. Its steps: {steps}.")
+    return wanted
+
+
+def _best(last: Checkpoint) -> Checkpoint:
+    """Of the run that saved `last` last."""
+    step = best.best_step(last)
+    if step is None:
+        raise UserError(
+            f"{last.name} has no best step on record: it was not validated, or it kept only its last steps. "
+            f"Name it without {BEST}, or train it again with a positive --eval-every."
+        )
+    wanted = best.at_step(last.folder, step)
+    if wanted is None:
+        raise UserError(f"The best step of {last.name} was {step}, whose files are gone. Name it without {BEST}.")
+    if not last.meta.get("finished", True):
+        _say(f"Note: {last.name} has not finished training. This is its best step so far.")
     return wanted

@@ -1,7 +1,7 @@
 """A run's folder: who may write to it, and which checkpoints are kept.
 
 A permanent checkpoint comes from --save-every or the last step. A rolling one comes from the timer or a signal, and
-is deleted once later ones have made it needless.
+is deleted once later ones have made it needless. So is a copy of the best weights (see checkpoint/best.py).
 """
 
 import os
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nanochat.checkpoint.checkpoint import Checkpoint, saved_steps
+from nanochat.checkpoint import best, catalog
+from nanochat.checkpoint.checkpoint import Checkpoint, root_dir, saved_steps
 from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime
 from nanochat.train.settings import CommonSettings
@@ -30,6 +31,13 @@ def refuse_repeated_overwrite(settings: CommonSettings) -> None:
         raise UserError(
             "With restarts, --overwrite would delete this very run each time. Move the old one away, and use --resume."
         )
+
+
+def refuse_name_of_a_step(tag: str, source: str) -> None:
+    """A new run that was tagged d12@best would hide that step of d12."""
+    run, suffix = catalog.split_name(tag, source)
+    if suffix and saved_steps(root_dir(source) / run):
+        raise UserError(f"{tag} names a step of {run}, so no run can be saved under it. Choose a tag without the @.")
 
 
 def check_shared(folder: Path, runtime: Runtime) -> None:
@@ -91,6 +99,23 @@ def delete_after(folder: Path, step: int) -> None:
     for later in saved_steps(folder):
         if later > step:
             Checkpoint(folder, later).delete()
+
+
+def delete_best_after(folder: Path, step: int) -> None:
+    """A run that starts at `step` makes the later steps anew, and they need not come out as they did."""
+    for copy in best.copies(folder):
+        if copy.step > step:
+            copy.delete()
+
+
+def prune_best(folder: Path, best_step: int | None) -> None:
+    """Keep the copy of the best step, and of the step that would be the best again if the run were resumed."""
+    wanted = {best_step}
+    resumable = [Checkpoint(folder, step) for step in saved_steps(folder)[-1:]]
+    wanted |= {best.best_step(saved) for saved in resumable if saved.is_whole()}
+    for copy in best.copies(folder):
+        if copy.step not in wanted:
+            copy.delete()
 
 
 def prune(folder: Path, step: int) -> None:

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 
-from nanochat.checkpoint import checkpoint
+from nanochat.checkpoint import best, checkpoint
+from nanochat.checkpoint.best import BestCopy
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.checkpoint.meta import CheckpointMeta, Kernels, LoopState
 from nanochat.common import provenance, timings, units
@@ -86,6 +87,9 @@ class Trainer:
             flops=0,
             next_token_flops=0,
             scored_tokens=0,
+            val_step=0,
+            best_step=None,
+            best_val_bpb=None,
         )
         if setup.resume_from:
             self._restore(setup.resume_from)
@@ -107,6 +111,10 @@ class Trainer:
         self.step = saved.step
         self.val_bpb = saved.meta["val_bpb"]
         self.totals.update(saved.meta["loop_state"])
+        if "best_val_bpb" not in saved.meta["loop_state"]:  # its best weights were not kept, but their figure stands
+            self.totals["best_val_bpb"] = self.totals["min_val_bpb"]
+            self.totals["best_step"] = best.best_step(saved)
+            self.totals["val_step"] = saved.step if saved.meta.get("finished") and self.val_bpb else 0
         self.totals["flops"], self.totals["next_token_flops"] = saved.flops()
         self.runtime.print(f"Resuming from step {saved.step}")
 
@@ -114,6 +122,7 @@ class Trainer:
         """Run to the end. On a signal, save and raise Stopped."""
         runtime = self.runtime
         folder.refuse_repeated_overwrite(self.settings)
+        folder.refuse_name_of_a_step(self.stage.setup.tag, self.stage.setup.source)
         with ExitStack() as stack:
             if runtime.rank == 0:  # until its first checkpoint, nothing else shows that a run has taken the tag
                 stack.enter_context(folder.claim(self.folder, self.steps_seen))
@@ -124,12 +133,14 @@ class Trainer:
                 stack.callback(log.close)
                 if self.settings.overwrite:
                     folder.delete_after(self.folder, self.step)
+                folder.delete_best_after(self.folder, self.step)
             upcoming = stack.enter_context(closing(prefetched(self.stage, self.step)))
             stack.enter_context(runtime.stop.on_signals())
             stack.enter_context(garbage.no_full_collections())
             with suppress(Interrupted):
                 self._loop(upcoming, log)
                 runtime.print(f"Saved {Checkpoint(self.folder, self.step).model_path}")
+                self._print_best()
                 return
             # Only a signal leads here, and on all ranks at the same step.
             self._save(permanent=False)
@@ -226,18 +237,29 @@ class Trainer:
         standing["val/bpb"] = val_bpb
         self.val_bpb = val_bpb
         self.totals["min_val_bpb"] = min(val_bpb, self.totals["min_val_bpb"] or math.inf)
-        if 0 < self.step == self.saved_step and self.runtime.rank == 0:  # it was saved before this figure was known
-            Checkpoint(self.folder, self.step).amend(val_bpb=val_bpb, loop_state=self.totals)
+        # A resumed run may validate its first step again, perhaps on other rows. That must not change the best.
+        if self.step > self.totals["val_step"]:
+            self.totals["val_step"] = self.step
+            if val_bpb < (self.totals["best_val_bpb"] or math.inf):
+                self._keep_as_best(val_bpb)
+        if self.runtime.rank == 0:
+            if 0 < self.step == self.saved_step:  # it was saved before this figure was known
+                Checkpoint(self.folder, self.step).amend(val_bpb=val_bpb, loop_state=self.totals)
+            folder.prune_best(self.folder, self.totals["best_step"])
         return standing
 
-    def _save(self, permanent: bool) -> None:
-        """A checkpoint that is not permanent is a rolling one, which later checkpoints replace."""
-        runtime = self.runtime
-        target = Checkpoint(self.folder, self.step)
-        if self.step == self.saved_step:
-            return
-        if runtime.gather(runtime.rank == 0 and folder.holds_permanent_weights(target))[0]:
-            return
+    def _keep_as_best(self, val_bpb: float) -> None:
+        self.totals["best_step"] = self.step
+        self.totals["best_val_bpb"] = val_bpb
+        if not self._is_saved_for_good():
+            BestCopy(self.folder, self.step).save(self.model, None, self._meta(permanent=False), self.runtime)
+
+    def _is_saved_for_good(self) -> bool:
+        """Whether this step's weights are in a permanent checkpoint."""
+        saved = Checkpoint(self.folder, self.step)
+        return self.runtime.gather(self.runtime.rank == 0 and folder.holds_permanent_weights(saved))[0]
+
+    def _meta(self, permanent: bool) -> CheckpointMeta:
         meta: CheckpointMeta = {"tokenizer_sha256": self.tokenizer.digest, "user_config": self.settings.to_json()}
         meta |= self.stage.checkpoint_meta(self.step, self.data_state, self.totals)
         meta |= CheckpointMeta(
@@ -245,18 +267,35 @@ class Trainer:
             finished=self.stage.progress(self.step) >= 1,
             val_bpb=self.val_bpb,
             loop_state=self.totals,
-            provenance=provenance.describe(runtime),
+            provenance=provenance.describe(self.runtime),
             kernels=Kernels(attention=self.attention, compiled=self.compiled, fp8=self.fp8),
         )
+        return meta
+
+    def _save(self, permanent: bool) -> None:
+        """A checkpoint that is not permanent is a rolling one, which later checkpoints replace."""
+        runtime = self.runtime
+        if self.step == self.saved_step or self._is_saved_for_good():
+            return
+        meta = self._meta(permanent)
         rank_state = self.optimizer.state_dict()
         rank_state["data"] = self.data_state
         rank_state["loss_scale"] = self.loss_scale.state()
         with timings.measure("save", runtime, amount=1):
-            target.save(self.model, rank_state, meta, runtime)
+            Checkpoint(self.folder, self.step).save(self.model, rank_state, meta, runtime)
         self.saved_step = self.step
         self.saved_at = time.monotonic()
         if runtime.rank == 0:
             folder.prune(self.folder, self.step)
+            folder.prune_best(self.folder, self.totals["best_step"])
+
+    def _print_best(self) -> None:
+        step = self.totals["best_step"]
+        val_bpb = self.totals["best_val_bpb"]
+        if step and val_bpb and step != self.step:
+            figure = bpb.show(val_bpb, self.model.objective.loss_is_bound)
+            name = Checkpoint(self.folder, step).name
+            self.runtime.print(f"Validation was best at step {step}, with {figure}. That model is {name}@best.")
 
     def _print_progress(self, data: StepData, metrics: StepMetrics) -> None:
         """One line every few seconds, and one at the end."""

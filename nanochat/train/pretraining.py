@@ -5,6 +5,7 @@ from dataclasses import asdict
 import torch
 
 from nanochat.checkpoint import catalog, checkpoint
+from nanochat.checkpoint.best import BestCopy
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.checkpoint.meta import CheckpointMeta, DataState, LoopState
 from nanochat.common.errors import UserError
@@ -176,6 +177,11 @@ def _given_step(settings: Settings, runtime: Runtime) -> Checkpoint:
     if settings.resume:
         raise UserError("--resume takes the newest checkpoint, and --resume-from-step a given one. Pass one of them.")
     saved = catalog.find(settings.tag, settings.resume_from_step)
+    if isinstance(saved, BestCopy):
+        raise UserError(
+            f"Step {saved.step} of {saved.tag} was kept as its best, without the optimizer's state. "
+            f"Resume from one of these: {checkpoint.saved_steps(saved.folder)}."
+        )
     damage = runtime.gather(saved.damage(to_resume=True) if runtime.rank == 0 else None)[0]
     if damage:
         raise UserError(f"In {saved.folder}, {damage}. Restore the optimizer files of all ranks, or pick another step.")
