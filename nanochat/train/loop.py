@@ -8,6 +8,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 
+import numpy as np
+import torch
+
 from nanochat.checkpoint import best, checkpoint
 from nanochat.checkpoint.best import BestCopy
 from nanochat.checkpoint.checkpoint import Checkpoint
@@ -43,6 +46,11 @@ def will_compile(settings: CommonSettings, flops: float, device_type: str) -> bo
     if settings.no_compile or device_type == "mps":
         return False
     return device_type == "cuda" or flops >= COMPILE_ON_CPU_FROM or settings.always_compile
+
+
+def dropout_seed(seed: int, step: int, rank: int) -> int:
+    """A step's masks depend on nothing that came before, so a run resumes exactly. Its micro-batches draw in turn."""
+    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
 
 
 class Trainer:
@@ -177,6 +185,8 @@ class Trainer:
             rank_tokens = self.stage.setup.batch_size // self.runtime.world_size
             # The ranks' clocks differ, so the step's all-reduce carries each one's wish to save.
             wants_save = 0 <= 60 * self.settings.save_minutes <= time.monotonic() - self.saved_at
+            if self.model.network.dropout:
+                torch.manual_seed(dropout_seed(self.settings.seed, self.step, self.runtime.rank))
             on_device = train_step(
                 self.learner, self.optimizer, self.loss_scale, data.micro_batches, schedule, rank_tokens, wants_save
             )

@@ -59,6 +59,7 @@ class Pretraining:
             )
             self.inherited = conversion.inherited_from(parent) if parent else None
 
+        model.network.dropout = settings.dropout
         self.loader = data_start.make_loader(start, plan, tokenizer, runtime)
         self.data_seed = start.seed
         self.epochs_known = start.epochs_known

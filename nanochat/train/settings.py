@@ -41,6 +41,12 @@ def count_or_all(text: str) -> int:
     return int(float(text))
 
 
+def below_one(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number of 0 or more and below 1, got {text!r}")
+    return float(text)
+
+
 def flag(default: Any, help: str, alias: str | None = None, fixed: bool = False, **options: Any) -> Any:
     """A field that is a flag. `options` go to argparse."""
     return field(default=default, metadata={"argparse": {"help": help, **options}, "alias": alias, "fixed": fixed})
@@ -141,6 +147,7 @@ class Settings(CommonSettings):
     window_pattern: str = fixed_flag("SSSL", "short and long attention windows, repeated over the layers")
     # Limited data
     unique_tokens: int = fixed_flag(-1, "repeat the text's first so many tokens; -1 is all of it", type=count_or_all)
+    dropout: float = fixed_flag(0.0, "of the embeddings and of each layer's outputs, in training", type=below_one)
     # The horizon: the first of these that is not -1
     num_iterations: int = fixed_flag(-1, "optimizer steps", type=positive_or_all)
     num_epochs: float = fixed_flag(-1.0, "passes over --unique-tokens, or over all the text", type=positive_or_off)
