@@ -63,6 +63,8 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
         facts["training_flops"] = flops
         facts["ar_share"] = next_token_flops / flops if flops else None
         facts["epochs"] = meta.get("epochs")
+        facts["last_val_bpb"] = meta.get("val_bpb")
+        facts["min_val_bpb"] = meta.get("loop_state", {}).get("min_val_bpb")
     return facts
 
 

@@ -95,6 +95,9 @@ class ModelFacts(TypedDict):
     ar_share: NotRequired[float | None]  # the fraction of the FLOPs that went to next-token prediction
     epochs: NotRequired[float | None]
     epochs_begun: NotRequired[int | None]  # all that nanochat's own checkpoints say about epochs
+    # From a pretraining run's own validations, up to this step. None if there were none.
+    last_val_bpb: NotRequired[float | None]
+    min_val_bpb: NotRequired[float | None]
 
 
 class BaseResult(ModelFacts):
