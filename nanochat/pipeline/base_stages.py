@@ -38,7 +38,7 @@ def pretraining_stage(setup: SpeedrunSetup, model: PlannedModel, bench_home: Pat
         _check_pretraining(setup, model)
         saved = checkpoint.newest(checkpoint.tag_dir(model.tag))
         if saved:
-            training_stages.refuse_other_run(saved, settings.differences(saved.meta.get("user_config", {})))
+            training_stages.refuse_other_run(saved, settings.changes_since(saved.meta))
             trained_on = saved.meta.get("shards", {})
             if input_stages.has_shards(trained_on):
                 training_stages.refuse_other_run(saved, shards.changes(trained_on, shards.fingerprint("train")))

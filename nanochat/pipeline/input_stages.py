@@ -120,7 +120,8 @@ def _imported_text(setup: SpeedrunSetup, paths: list[str]) -> list[Stage]:
     flags += paths
     options = setup.parse("data_import", flags)
     sources, _ = importer.list_sources(paths)
-    origin = importer.describe(sources, options.text_field, options.max_chars, options.max_documents, options.weights)
+    mixture = importer.list_parts(paths, options.weights)
+    origin = importer.describe(sources, options.text_field, options.max_chars, options.max_documents, mixture)
     files = [source for source in sources if isinstance(source, Path)]
     text_bytes = sum(map(_text_bytes, files))
     stage = Stage(

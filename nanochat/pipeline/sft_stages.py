@@ -147,7 +147,7 @@ def saved_chat_run(source: str, settings: SftSettings | RlSettings) -> Checkpoin
     if parent is None:
         raise UserError(f"{saved.folder} was made from a model that is gone. Move that folder away.")
     changes = finetuning.origin_changes(saved, finetuning.origin(parent, settings.data, settings.val_data))
-    training_stages.refuse_other_run(saved, changes or settings.differences(saved.meta.get("user_config", {})))
+    training_stages.refuse_other_run(saved, changes or settings.changes_since(saved.meta))
     return saved
 
 

@@ -35,7 +35,7 @@ def starting_point(
             )
         return None
     saved = Checkpoint(folder, step)
-    refuse_changes(saved, settings.differences(saved.meta.get("user_config", {})))
+    refuse_changes(saved, settings.changes_since(saved.meta))
     return saved
 
 
