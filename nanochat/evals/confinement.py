@@ -1,4 +1,4 @@
-"""Have Linux keep this process, and all that it starts, from changing files outside its folder and from the network.
+"""Have Linux keep this process from changing files outside its folder, from the network, and from starting others.
 
 None of it needs privileges, and none of it can be undone. `sandbox.py` runs this file's text in a program's own
 process, so it imports only the standard library. See the manual pages landlock(7), user_namespaces(7) and seccomp(2).
@@ -21,6 +21,7 @@ LANDLOCK_WRITE_FILE = 1 << 1
 LANDLOCK_CHANGE_FOLDER = sum(1 << bit for bit in range(4, 14))  # remove, make, link or move any kind of entry
 LANDLOCK_TRUNCATE = 1 << 14  # since Linux 6.2. An older kernel refuses the rules, as it could not uphold them
 
+CLONE_THREAD = 0x10000
 CLONE_NEWNS = 0x20000
 CLONE_NEWUSER = 0x10000000
 MS_BIND = 0x1000
@@ -38,9 +39,11 @@ SECCOMP_ALLOW = 0x7FFF0000
 SECCOMP_ERRNO = 0x50000
 SECCOMP_NUMBER_OFFSET = 0
 SECCOMP_ARCHITECTURE_OFFSET = 4
+SECCOMP_FIRST_ARGUMENT_OFFSET = 16
 BPF_LOAD = 0x20
 BPF_IF_EQUAL = 0x15
 BPF_IF_AT_LEAST = 0x35
+BPF_IF_ANY_BIT = 0x45
 BPF_RETURN = 0x06
 
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
@@ -53,8 +56,10 @@ DENIED_CALLS: dict[str, dict[str, tuple[int, ...]]] = {
     "setxattr, removexattr": {"x86_64": (188, 189, 190, 197, 198, 199), "aarch64": (5, 6, 7, 14, 15, 16)},
     "ioctl, which sets a file's flags": {"x86_64": (16,), "aarch64": (29,)},
     "kill, sigqueue": {"x86_64": (62, 129, 200, 234, 297), "aarch64": (129, 130, 131, 138, 240)},
-    "setpgid, setsid, by which a child would outlive the program": {"x86_64": (109, 112), "aarch64": (154, 157)},
+    "setpgid, by which it would leave the group that is killed": {"x86_64": (109,), "aarch64": (154,)},
+    "fork, since each process would get the limits anew": {"x86_64": (57, 58), "aarch64": ()},
 }
+CLONE_CALLS = {"x86_64": 56, "aarch64": 220}  # it starts a thread or a process, as its flags say
 
 
 def confine(method: str) -> None:
@@ -121,7 +126,13 @@ def _deny_calls() -> None:
     for numbers in DENIED_CALLS.values():
         for number in numbers[machine]:
             rows += [(BPF_IF_EQUAL, 0, 1, number), refuse]
-    rows.append((BPF_RETURN, 0, 0, SECCOMP_ALLOW))
+    rows += [
+        (BPF_IF_EQUAL, 0, 3, CLONE_CALLS[machine]),
+        (BPF_LOAD, 0, 0, SECCOMP_FIRST_ARGUMENT_OFFSET),
+        (BPF_IF_ANY_BIT, 1, 0, CLONE_THREAD),
+        refuse,
+        (BPF_RETURN, 0, 0, SECCOMP_ALLOW),
+    ]
 
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in rows))
     _call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", len(rows), ctypes.addressof(code)), 0, 0)

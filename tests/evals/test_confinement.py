@@ -27,7 +27,7 @@ CHANGES = [
     "subprocess.run(['/bin/rm', file], check=True)",
 ]
 ORDINARY_PROGRAM = """
-import collections, decimal, hashlib, math, os, random, re, subprocess, sys, tempfile, threading, typing
+import collections, decimal, hashlib, math, os, random, re, tempfile, threading, typing
 assert len(hashlib.md5(b"a").hexdigest()) == 32 and random.random() < 1
 print("quiet", file=open(os.devnull, "w"))
 os.mkdir("folder")
@@ -38,7 +38,6 @@ tempfile.TemporaryFile().write(b"x")
 thread = threading.Thread(target=print)
 thread.start()
 thread.join()
-subprocess.run([sys.executable, "-S", "-c", "pass"], check=True)
 """
 
 
@@ -86,8 +85,8 @@ def test_no_listener_is_reached(available):
         assert len(select.select([tcp, udp], [], [], 2)[0]) == 2
 
 
-def test_a_child_cannot_leave_the_group_that_is_killed_and_no_signal_is_sent(available):
-    attempts = ["subprocess.run(['/bin/sh', '-c', ':'], start_new_session=True)", "os.kill(os.getpid(), 0)"]
+def test_no_process_is_started_and_no_signal_is_sent(available):
+    attempts = ["subprocess.run(['/bin/sh', '-c', ':'])", "os.fork()", "os.kill(os.getpid(), 0)"]
     assert sandbox.passes(all_refused(attempts)) == available
 
 
