@@ -21,6 +21,7 @@ from nanochat.objectives.protocol import Objective, RowFlops
 from nanochat.train import resume
 from nanochat.train.chat_loader import ChatLoader
 from nanochat.train.chat_settings import RlSettings, SftSettings
+from nanochat.train.chat_validation import reply_bpb, sample_reply_tokens
 from nanochat.train.loop import is_due
 from nanochat.train.metrics import Evaluations
 from nanochat.train.optimizer import LearningRates, Schedule
@@ -82,6 +83,9 @@ class FineTuning:
         )
         n_packs = bpb.count_batches(settings.eval_tokens, n_rows, length, runtime.world_size, "--eval-tokens")
         self.val_batches = [batch for pack in itertools.islice(val_loader.epoch(), n_packs) for batch in pack]
+        self.val_spans = []
+        if model.objective.supports("scoring"):
+            self.val_spans = sample_reply_tokens(val, tokenizer, length, settings.eval_tokens)
 
         optimizer_from = None
         if saved:
@@ -164,13 +168,18 @@ class FineTuning:
         return step / self.steps if self.steps else self.epochs_at[step]
 
     def validate(self, step: int, is_last: bool) -> float | None:
-        if is_last or is_due(step, self.settings.eval_every):
+        if self._validates(step, is_last):
             return bpb.of_batches(self.setup.model, self.val_batches, self.setup.tokenizer, self.runtime)
         return None
 
+    def _validates(self, step: int, is_last: bool) -> bool:
+        return is_last or is_due(step, self.settings.eval_every)
+
     def evaluate(self, step: int, is_last: bool, totals: LoopState) -> Evaluations:
-        """ChatCORE if it is due, and at the end a summary and the replies to --sample-prompts."""
+        """Left-to-right bpb and ChatCORE if due, and at the end a summary and the replies to --sample-prompts."""
         evaluations: Evaluations = {"supervised_tokens": totals["scored_tokens"]}
+        if self.val_spans and self._validates(step, is_last):
+            evaluations |= self._left_to_right(step)
         if self.chatcore and step > 0 and (is_last or is_due(step, self.settings.chatcore_interval)):
             evaluations |= self.chatcore(self._engine())
             if "chatcore_metric" in evaluations:
@@ -183,6 +192,14 @@ class FineTuning:
             for prompt in self.settings.sample_prompts or ():
                 print(f"  {prompt!r} -> {self._reply(prompt)!r}")
         return evaluations
+
+    def _left_to_right(self, step: int) -> Evaluations:
+        value, standard_error = reply_bpb(self.setup.model, self.val_spans, self.setup.tokenizer, self.runtime)
+        margin = "" if standard_error is None else f" ± {standard_error:.4f}"
+        self.runtime.print(
+            f"step {step} | left-to-right bpb {value:.4f}{margin}, on {len(self.val_spans)} reply tokens"
+        )
+        return {"val/chain_bpb": value, "val/chain_standard_error": standard_error}
 
     def _engine(self) -> Engine:
         return Engine(self.tag, self.setup.model, self.setup.tokenizer, is_chat=True)
@@ -314,7 +331,10 @@ def out_tag(settings: SftSettings | RlSettings, parent: Checkpoint) -> str:
 def origin(parent: Checkpoint, data: list[str] | None, val_data: list[str] | None) -> CheckpointMeta:
     """What went into a chat model, besides its settings."""
     files = [*(data or ()), *(val_data or ())]
-    return {"base_sha256": parent.digest, "data_sha256": [file_digest(Path(file)) for file in files]}
+    inputs: CheckpointMeta = {"base_sha256": parent.digest, "data_sha256": [file_digest(Path(file)) for file in files]}
+    if "short_share" in parent.meta:  # for the model's title
+        inputs["short_share"] = parent.meta["short_share"]
+    return inputs
 
 
 def origin_changes(saved: Checkpoint, now: CheckpointMeta) -> list[str]:
