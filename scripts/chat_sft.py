@@ -5,6 +5,8 @@ python -m scripts.chat_sft --objective=diffusion --data mine.jsonl
 python -m scripts.chat_sft --model-tag=sft/diffusion-d24 --data mine.jsonl --out-tag=mine
 """
 
+from functools import partial
+
 from nanochat.checkpoint import catalog
 from nanochat.checkpoint.checkpoint import Checkpoint, tag_dir
 from nanochat.checkpoint.export import Export
@@ -18,7 +20,7 @@ from nanochat.train.chat_settings import SftSettings
 from nanochat.train.finetuning import ChatCore, FineTuning, out_tag, require
 from nanochat.train.loop import Trainer
 from nanochat.train.metrics import Evaluations
-from tasks import custom, graded, standard
+from tasks import custom, custom_version_1, graded, standard
 
 
 def build_parser() -> Parser:
@@ -81,19 +83,24 @@ def load_chatcore(settings: SftSettings, runtime: Runtime) -> ChatCore:
     return measure
 
 
+def read_conversations(settings: SftSettings, runtime: Runtime, version: int) -> tuple[Conversations, Conversations]:
+    """For training and for validation. `version` is that of the reader under which the run began."""
+    if not settings.data:
+        return standard.sft_mixtures(settings.mmlu_epochs, settings.gsm8k_epochs)
+    if version == 1:
+        return custom_version_1.sft_mixtures(settings.data, settings.val_data)
+    train, val = custom.sft_mixtures(settings.data, settings.val_data)
+    for note in train.notes + val.notes:
+        runtime.print(note)
+    return train, val
+
+
 def prepare(argv: list[str] | None, runtime: Runtime) -> Trainer:
     settings, base = parse(argv)
     check(settings, base)
-    train: Conversations
-    val: Conversations
-    if settings.data:
-        train, val = custom.sft_mixtures(settings.data, settings.val_data)
-        for note in train.notes + val.notes:
-            runtime.print(note)
-    else:
-        train, val = standard.sft_mixtures(settings.mmlu_epochs, settings.gsm8k_epochs)
     chatcore = load_chatcore(settings, runtime) if settings.chatcore_interval > 0 else None
-    return Trainer(FineTuning(settings, base, train, val, runtime, chatcore))
+    read = partial(read_conversations, settings, runtime)
+    return Trainer(FineTuning(settings, base, read, runtime, chatcore))
 
 
 @command

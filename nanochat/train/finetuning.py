@@ -13,7 +13,7 @@ from nanochat.common import units
 from nanochat.common.errors import UserError
 from nanochat.common.files import file_digest
 from nanochat.common.runtime import Runtime
-from nanochat.data.conversation import READER_VERSION, Conversations, OwnConversations
+from nanochat.data.conversation import READER_VERSION, Conversations
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
 from nanochat.engine import Engine
 from nanochat.evals import bpb
@@ -34,6 +34,7 @@ MOMENTUM_WARMUP_STEPS = 300
 SAMPLE_TOKENS = 64  # the most of a reply to one of --sample-prompts
 
 ChatCore = Callable[[Engine], Evaluations]
+Reader = Callable[[int], tuple[Conversations, Conversations]]  # the reader's version -> (training, validation)
 
 
 class FineTuning:
@@ -47,8 +48,7 @@ class FineTuning:
         self,
         settings: SftSettings,
         base: Checkpoint,
-        train: Conversations,
-        val: Conversations,
+        read: Reader,
         runtime: Runtime,
         chatcore: ChatCore | None = None,
     ):
@@ -61,6 +61,8 @@ class FineTuning:
         tokenizer, saved = start_from(base, "sft", settings, self.origin, runtime)
         runtime = runtime.for_training((saved or base).trained_in)
         self.runtime = runtime
+        self.reader_version = saved.meta.get("reader_version", 1) if saved else READER_VERSION
+        train, val = read(self.reader_version)
 
         values = inherit(settings, handed_down(base))
         if saved and "sft_settings" in saved.meta:
@@ -89,7 +91,6 @@ class FineTuning:
 
         optimizer_from = None
         if saved:
-            refuse_changed_reading(saved, train)
             self.steps = saved.meta["steps"]
             self.muon_decay = saved.meta["muon_decay"]
             self.epochs_at = {saved.step: saved.meta["epochs"] or 0.0}  # for each step, the epochs done before it
@@ -137,6 +138,8 @@ class FineTuning:
 
     def _notes(self, n_train: int, n_val: int, length: int) -> list[str]:
         notes = [f"{n_train} conversations to train on, {n_val} to validate on"]
+        if self.settings.data and self.reader_version != READER_VERSION:
+            notes.append("This run began under an earlier release, and reads its files as that did.")
         if self.settings.data and self.runtime.rank == 0:
             skipped, cut = self.loader.too_long()
             if skipped or cut:
@@ -214,7 +217,7 @@ class FineTuning:
         own: CheckpointMeta = {
             "objective": self.base.objective,
             "sft_settings": self.inherited,
-            "reader_version": READER_VERSION,
+            "reader_version": self.reader_version,
             "muon_decay": self.muon_decay,
             "steps": self.steps,
             "epochs": self.epochs_at[step],
@@ -235,16 +238,6 @@ def init_lr_frac(settings: SftSettings, batch_size: int, saved: Checkpoint | Non
         return saved.meta["user_config"]["init_lr_frac"]
     batch_scale = math.sqrt(batch_size / REFERENCE_BATCH)
     return REFERENCE_LR_FRAC * min(batch_scale, 1.0)
-
-
-def refuse_changed_reading(saved: Checkpoint, train: Conversations) -> None:
-    """The files are the same, but the run would go on with other tokens, or validate on what it has learned."""
-    if "reader_version" not in saved.meta and isinstance(train, OwnConversations) and train.changes:
-        raise UserError(
-            f"Cannot resume {saved.tag}: it began under an earlier release, which read its conversations differently. "
-            f"Now {', and '.join(train.changes)}. Resume it with that release, "
-            f"or move {saved.folder} away to start afresh."
-        )
 
 
 def lr_factor(settings: SftSettings, progress: float) -> float:

@@ -1,10 +1,9 @@
-"""Every command that reads conversations says which it skipped, and none reads them anew in mid-run."""
+"""Every command that reads conversations says which it skipped."""
 
 import json
 
 import pytest
 
-from nanochat.checkpoint import catalog
 from scripts import chat_eval, chat_rl, chat_sft, decode_eval
 
 ONE_STEP = ["--num-iterations=1", "--overwrite"]
@@ -26,18 +25,3 @@ def test_a_skipped_conversation_is_reported(chatty, monkeypatch, capsys, script,
     monkeypatch.chdir(chatty)
     script.main(flags)
     assert "Skipped 1 of the 3 conversations in talks.jsonl:\n  line 3: " in capsys.readouterr().out
-
-
-def test_a_finished_run_is_not_validated_again_on_another_reading(chatty, monkeypatch):
-    records = [{"prompt": f"{n}+0?", "completion": f"<<{n}+0={n}>>"} for n in range(3)]
-    (chatty / "talks.jsonl").write_text("\n".join(json.dumps(record) for record in records))
-    monkeypatch.chdir(chatty)
-    flags = ["--model-tag=d2", "--data=talks.jsonl", "--eval-tokens=4096", "--num-iterations=1"]
-    chat_sft.main([*flags, "--overwrite"])
-    chat_sft.main([*flags, "--resume"])
-    path = catalog.find("sft/d2").meta_path
-    meta = json.loads(path.read_text())
-    del meta["reader_version"]
-    path.write_text(json.dumps(meta))
-    with pytest.raises(SystemExit, match="Cannot resume d2: it began under an earlier release"):
-        chat_sft.main([*flags, "--resume"])

@@ -1,7 +1,6 @@
 """The user's conversations: their forms, what is skipped, what is held out, and what a resumed run may count on."""
 
 import json
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +15,6 @@ from nanochat.engine import Engine
 from nanochat.model.gpt import IGNORE
 from nanochat.serve.schemas import checked_messages
 from nanochat.train.chat_loader import ChatLoader
-from nanochat.train.finetuning import refuse_changed_reading
 from tasks import custom, graded, hub
 
 BYTES = Tokenizer.train([""], 265)
@@ -153,27 +151,6 @@ def test_about_5_percent_are_held_out(write, records):
     train, val = custom.sft_mixtures(write(records), None)
     assert 4 <= len(val) <= 6 and len(train) + len(val) == 100
     assert not any(messages in list(train) for messages in val)
-
-
-@pytest.mark.parametrize(
-    ("records", "change"),
-    [
-        ([[user(f"q{n}"), reply(CALL)] for n in range(100)], None),
-        (greetings(90), "other conversations are held out"),
-        ([[user(f"q{n}"), reply("<<1+2=3>>")] for n in range(20)], "is a calculator call"),
-        ([[user(f"q{n}"), reply("x", weight=0), user("r"), reply("a")] for n in range(20)], "weight 0"),
-    ],
-)
-def test_a_run_never_resumes_on_data_that_is_read_differently(write, records, change):
-    train, _ = custom.sft_mixtures(write([{"messages": messages} for messages in records]), None)
-    saved = SimpleNamespace(tag="d2", folder="d2", meta={"reader_version": 2})
-    refuse_changed_reading(saved, train)
-    saved.meta = {}
-    if change:
-        with pytest.raises(UserError, match=f"Cannot resume.*{change}"):
-            refuse_changed_reading(saved, train)
-    else:
-        refuse_changed_reading(saved, train)
 
 
 @pytest.mark.parametrize(
