@@ -6,9 +6,10 @@ python -m scripts.chat_sft --model-tag=sft/diffusion-d24 --data mine.jsonl --out
 """
 
 from functools import partial
+from pathlib import Path
 
 from nanochat.checkpoint import catalog
-from nanochat.checkpoint.checkpoint import Checkpoint, tag_dir
+from nanochat.checkpoint.checkpoint import Checkpoint, newest, root_dir, saved_steps, tag_dir
 from nanochat.checkpoint.export import Export
 from nanochat.common.errors import UserError, command
 from nanochat.common.flags import Parser
@@ -37,14 +38,36 @@ def parse(argv: list[str] | None) -> tuple[SftSettings, Checkpoint]:
     return SftSettings.from_flags(parser.parse(argv, objective=base.objective)), base
 
 
+def chat_parent(child: Checkpoint) -> Checkpoint | None:
+    """The SFT or RL checkpoint that this model was made from, if it is still here, whatever its tag."""
+    if isinstance(child, Export):  # it stands alone
+        return None
+    if "base_sha256" not in child.meta:  # nanochat's RL models are known only by the tag that they keep
+        return newest(tag_dir(child.tag, "sft")) if child.source == "rl" else None
+    step = child.meta["user_config"]["model_step"]
+    folders = [folder for source in ("sft", "rl") for folder in root_dir(source).glob("*") if folder != child.folder]
+    candidates = [Checkpoint(folder, step) for folder in folders if step in saved_steps(folder)]
+    return next((each for each in candidates if each.digest == child.meta["base_sha256"]), None)
+
+
+def rests_on(model: Checkpoint, folder: Path) -> bool:
+    """Whether the model is in this folder, or was made from one that is, in any number of stages."""
+    seen = []  # a run that changed nothing has its parent's digest, which could lead in a circle
+    ancestor: Checkpoint | None = model
+    while ancestor and ancestor not in seen:
+        if folder.samefile(ancestor.folder):
+            return True
+        seen.append(ancestor)
+        ancestor = chat_parent(ancestor)
+    return False
+
+
 def check_out_tag(tag: str, parent: Checkpoint) -> None:
-    """Not even --overwrite may replace the model that a run starts from, or the SFT model behind an RL model."""
+    """Not even --overwrite may replace the model that a run starts from, or an SFT model behind that one."""
     folder = tag_dir(tag, "sft")
-    is_parents_folder = folder.exists() and folder.samefile(parent.folder)
-    keeps_rl_tag = parent.source == "rl" and tag == parent.tag and not isinstance(parent, Export)
-    if is_parents_folder or keeps_rl_tag:
+    if folder.exists() and rests_on(parent, folder):
         raise UserError(
-            f"This run starts from {parent.name}, and would be saved over sft/{tag}. "
+            f"This run starts from {parent.name}, and would be saved over sft/{tag}, which it rests on. "
             f"Give it a tag of its own, such as --out-tag={tag}-2."
         )
 

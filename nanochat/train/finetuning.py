@@ -10,7 +10,6 @@ from typing import Any
 from nanochat.checkpoint.checkpoint import Checkpoint, newest, tag_dir
 from nanochat.checkpoint.meta import CheckpointMeta, DataState, InheritedSettings, LoopState
 from nanochat.common import units
-from nanochat.common.errors import UserError
 from nanochat.common.files import file_digest
 from nanochat.common.runtime import Runtime
 from nanochat.data.conversation import READER_VERSION, Conversations
@@ -25,7 +24,7 @@ from nanochat.train.chat_validation import reply_bpb, sample_reply_tokens
 from nanochat.train.loop import is_due
 from nanochat.train.metrics import Evaluations
 from nanochat.train.optimizer import LearningRates, Schedule
-from nanochat.train.plan import REFERENCE_BATCH, count_micro_batches
+from nanochat.train.plan import REFERENCE_BATCH, count_micro_batches, make_plan
 from nanochat.train.settings import Settings
 from nanochat.train.stage import Setup, StepData
 
@@ -265,7 +264,8 @@ def handed_down(parent: Checkpoint) -> Mapping[str, Any]:
     """What `inherit` reads, for a base model or a chat model.
 
     A chat model with no `sft_settings` has the tag of the model that it came from, so they are worked out from that
-    one. Where it is gone, the batch and the rates are nanochat's.
+    one. Where it is gone, as for an export, the batch is `estimate_batch`'s. The rates are then nanochat's, which
+    `init_lr_frac` scales to that batch.
     """
     if parent.source == "base":
         return parent.meta
@@ -275,10 +275,30 @@ def handed_down(parent: Checkpoint) -> Mapping[str, Any]:
     values: dict[str, Any] = {"max_seq_len": parent.config.sequence_len}
     if earlier and earlier.config == parent.config:  # another model may have taken the tag
         values |= handed_down(earlier)
+    else:
+        values |= estimate_batch(parent)
     if parent.source == "rl":  # its own flags are RL's rates
         return values
     flags = parent.meta.get("user_config", {})
     return values | {name: flags[name] for name in InheritedSettings.__annotations__ if flags.get(name) is not None}
+
+
+def estimate_batch(parent: Checkpoint) -> dict[str, int]:
+    """For a chat model that does not record its batch.
+
+    Fine-tuning counted its FLOPs, and the batch follows from those. RL and nanochat count none. There it is the batch
+    that pretraining would choose for a network of this shape.
+    """
+    config = parent.config
+    length = parent.meta.get("user_config", {}).get("max_seq_len") or config.sequence_len
+    flops, _ = parent.flops()
+    if flops:
+        n_rows = round(flops / parent.step / step_flops(parent.make_objective(), 1, length).total)
+    else:
+        shape = Settings(depth=config.n_layer, aspect_ratio=config.n_embd // config.n_layer, head_dim=config.head_dim)
+        n_rows = make_plan(shape, config.vocab_size).batch_size // length
+    n_rows = max(1, n_rows)
+    return {"total_batch_size": n_rows * length, "device_batch_size": math.gcd(n_rows, Settings.device_batch_size)}
 
 
 def inherit(settings: SftSettings, base_meta: Mapping[str, Any]) -> InheritedSettings:

@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
-from helpers import CPU, read_json
+from helpers import CPU, read_json, tiny_run
 
 from nanochat.checkpoint import catalog, lineage
+from nanochat.train import finetuning
+from nanochat.train.chat_settings import SftSettings
 from scripts import chat_rl, chat_sft, export
 
 
@@ -88,3 +90,37 @@ def test_an_exported_chat_model_is_fine_tuned(sft_flags, tmp_path):
     child = catalog.find("sft/talker")
     assert child.meta["base_sha256"] == catalog.find(str(tmp_path / "talker")).digest
     assert child.meta["sft_settings"]["max_seq_len"] == 64
+
+
+def test_the_guard_goes_by_lineage_and_not_by_tag(sft_flags, rl_flags):
+    chat_sft.main(["-g", "sft/d2", "--out-tag=second", *sft_flags])
+    chat_rl.main(["-g", "second", "--model-step=1", "--out-tag=block-d2", *rl_flags])
+    rewarded = catalog.find("rl/block-d2")
+    for ancestor in ("second", "d2"):
+        with pytest.raises(SystemExit, match=f"saved over sft/{ancestor}, which"):
+            chat_sft.main(["-g", rewarded.name, f"--out-tag={ancestor}", "--overwrite", *sft_flags])
+    chat_sft.main(["-g", rewarded.name, "--overwrite", *sft_flags])  # sft/block-d2 only has its tag
+    assert catalog.find("sft/block-d2").meta["base_sha256"] == rewarded.digest
+
+
+def older_export(name, folder):
+    """Its settings, and the rates' fraction, as a run from it resolves them."""
+    forget_sft_settings(name)
+    export.main(["-g", name, f"--out={folder}"])
+    values = finetuning.inherit(SftSettings(), finetuning.handed_down(catalog.find(str(folder))))
+    return values, finetuning.init_lr_frac(SftSettings(), values["total_batch_size"], None)
+
+
+@pytest.mark.parametrize("name", ["sft/d2", "sft/diffusion-d2", "sft/block-d2"])
+def test_an_older_export_gets_the_batch_that_it_was_fine_tuned_with(chatty, tmp_path, name):
+    expected = catalog.find(name).meta["sft_settings"]
+    values, lr_frac = older_export(name, tmp_path / "talker")
+    assert values["total_batch_size"] == expected["total_batch_size"] == values["device_batch_size"] * 64
+    assert lr_frac < 0.02
+
+
+def test_an_older_rl_export_gets_the_batch_of_its_size(rl_flags, tmp_path):
+    chat_rl.main(["-g", "d2", *rl_flags])
+    values, lr_frac = older_export("rl/d2", tmp_path / "talker")
+    assert values["total_batch_size"] == tiny_run("--total-batch-size=-1", "--model-tag=other").stage.setup.batch_size
+    assert lr_frac < 0.8
