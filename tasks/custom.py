@@ -97,42 +97,20 @@ def sft_mixtures(files: list[str], validation_files: list[str] | None) -> tuple[
     train = read(files)
     if validation_files:
         val = read(validation_files)
-        is_old_split = True
     else:
         conversations = [entry.messages for entry in train.entries]
         held_out = holdout.choose(conversations)
-        is_old_split = held_out == holdout.by_first_question(conversations)
         val = Reading([entry for index, entry in enumerate(train.entries) if index in held_out], notes=[])
         train = Reading([entry for index, entry in enumerate(train.entries) if index not in held_out], train.notes)
-
-    changes = _changes_since_version_1(train) | _changes_since_version_1(val)
-    if not is_old_split:
-        changes.add("other conversations are held out")
-    return _mixture(train, changes), _mixture(val, changes)
+    return _mixture(train), _mixture(val)
 
 
-def _mixture(reading: Reading, changes: set[str]) -> OwnConversations:
+def _mixture(reading: Reading) -> OwnConversations:
     conversations = []
     for entry in reading.entries:
         conversations.append([with_calls(each) if _spells_a_call(each) else each for each in entry.messages])
-    return OwnConversations(Mixture([conversations]), reading.notes, sorted(changes))
+    return OwnConversations(Mixture([conversations]), reading.notes)
 
 
 def _spells_a_call(message: Message) -> bool:
     return parts_of(with_calls(message)) != parts_of(message)
-
-
-def _changes_since_version_1(reading: Reading) -> set[str]:
-    """Version 1 of the reader took each row's `messages` as they stood, and heeded only their roles and contents."""
-    changes = set()
-    if reading.notes:
-        changes.add("some conversations are skipped")
-    for entry in reading.entries:
-        if entry.fields.get("system"):
-            changes.add("a row's system field is read")
-        for reply in (message for message in entry.messages if message["role"] == "assistant"):
-            if not is_learned(reply):
-                changes.add("replies of weight 0 are not learned")
-            if _spells_a_call(reply):
-                changes.add("<<1+1=2>> is a calculator call")
-    return changes

@@ -48,7 +48,6 @@ class OwnConversations:
 
     conversations: Conversations
     notes: list[str]  # on what was skipped, for the command to print
-    changes: list[str]  # how they differ from what version 1 of the reader made of the same files
 
     def __len__(self) -> int:
         return len(self.conversations)
