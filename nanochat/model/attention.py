@@ -73,10 +73,15 @@ class Segments(NamedTuple):
     groups: Tensor
     limits: Tensor  # the first position of group 0 that the token does not see
     previous: Tensor  # as in AttentionMetadata
+    starts: Tensor | None = None  # the token sees no position before this, where its own text starts
 
     def has_masks_of(self, other: "Segments") -> bool:
         """Whether the two differ at most in `previous`."""
         pairs = [(self.positions, other.positions), (self.groups, other.groups), (self.limits, other.limits)]
+        if self.starts is not None and other.starts is not None:
+            pairs.append((self.starts, other.starts))
+        elif self.starts is not other.starts:
+            return False
         return all(torch.equal(ours, theirs) for ours, theirs in pairs)
 
 
@@ -139,13 +144,13 @@ def make_metadata(
 
 def segment_metadata(config: GPTConfig, segments: Segments, dtype: torch.dtype, sparse: bool) -> AttentionMetadata:
     """For rows with `segments`, which are on the device. The masks are FlexAttention's if `sparse`."""
-    positions, groups, limits, previous = segments
+    positions, groups, limits, previous, starts = segments
     n_rows, length = positions.shape
     device = positions.device
 
     def mask_for(window: int) -> Mask:
         """The cheapest kind of mask that the layers with this window can use."""
-        lowest = positions - window
+        lowest = positions - window if starts is None else torch.maximum(positions - window, starts)
         highest = positions + window
 
         def sees(b: Tensor, h: Tensor | None, q: Tensor, k: Tensor) -> Tensor:

@@ -330,7 +330,7 @@ class GPT(nn.Module):
             return self._plain_metadata[length, causal]
         # The micro-batches of a step often differ only in their tokens.
         if self._last_segments is None or not segments.has_masks_of(self._last_segments[0]):
-            on_device = Segments._make(to_device(tensor, self.device) for tensor in segments)
+            on_device = Segments(*(to_device(tensor, self.device) for tensor in segments if tensor is not None))
             self._last_segments = (segments, segment_metadata(self.config, on_device, self.dtype, self.sparse_masks))
         _, metadata = self._last_segments
         return replace(metadata, previous=to_device(segments.previous, self.device))

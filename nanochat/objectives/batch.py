@@ -36,6 +36,7 @@ class Example(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    segments: Segments | None = None  # of (length,) tensors, if the example is not one plain text
 
 
 def hidden_states(network: GPT, batch: Batch, condition: Tensor | None = None) -> Tensor:

@@ -48,6 +48,7 @@ class Objective(ScoringRules, Protocol):
     conditioned: ClassVar[bool] = False  # whether it gives every pass an extra input, such as t. See GPT.hidden.
     recipes: ClassVar[dict[str, Recipe]] = {"plain": Recipe()}  # the values of --recipe; "best" is optional
     ar_first: ClassVar[float] = 0.0  # the part of --ar-share that is whole steps at the start, not rows of later ones
+    left_to_right_share: ClassVar[float] = 0.0  # of fine-tuning's conversations. Above 0, write left_to_right_examples.
 
     controls: ClassVar[tuple[str, ...]] = ()  # the decoding options that it heeds, beyond temperature, top-k and seed
     base_defaults: ClassVar[SamplingDefaults] = {}  # before fine-tuning
@@ -153,6 +154,10 @@ class Objective(ScoringRules, Protocol):
     ) -> list[Example]:
         """From a conversation of up to `length` + 1 tokens. The assistant wrote those where `loss_mask` is true."""
         raise self.unsupported("fine-tuning")
+
+    def left_to_right_examples(self, tokens: np.ndarray, loss_mask: np.ndarray, length: int) -> list[Example]:
+        """In place of `chat_examples` for some conversations: every token of the replies, given the text before it."""
+        raise NotImplementedError
 
     def chat_batches(
         self, packed: Batch, end_tokens: Collection[int], rng: np.random.Generator, validation: bool
