@@ -4,6 +4,7 @@ matplotlib takes long to import, so that waits until a plot is made. pyplot is n
 figures and settings are left as they were.
 """
 
+import base64
 import io
 import itertools
 import warnings
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 WIDTH = 5.6  # inches, as are all sizes here
 HEIGHT = 3.4
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's palette
+LINE_STYLES = ("-", "--", ":", "-.")  # for when the colours run out
+BOUND_NOTE = " (an upper bound)"  # after the name of a series
 MARKERS = "os^Dv<>PX*"
 STYLE: dict[str, Any] = {
     "text.parse_math": False,  # a model's name may have dollar signs
@@ -56,6 +59,21 @@ class Interval(NamedTuple):
     margin: float  # each way
 
 
+class Series(NamedTuple):
+    name: str
+    dots: list[Point]  # what was measured
+    line: list[Point]  # their mean, or a fit to them
+
+
+class Plot(NamedTuple):
+    name: str  # of the file that it is saved as
+    svg: str
+
+    @property
+    def data_url(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
+
+
 def curves(title: str, x_label: str, y_label: str, series: dict[str, list[Point]]) -> str:
     """A line through the points of each named series."""
     with _new_axes(title, x_label, HEIGHT) as axes:
@@ -67,6 +85,30 @@ def curves(title: str, x_label: str, y_label: str, series: dict[str, list[Point]
             legend.append((line, name))
         axes.set_ylabel(y_label)
         axes.set_xlim(left=0)
+        return _to_svg(axes, legend)
+
+
+def trends(title: str, x_label: str, y_label: str, series: list[Series]) -> str:
+    """The dots and the line of each series, against a logarithmic x."""
+    from matplotlib import ticker
+
+    with _new_axes(title, x_label, HEIGHT) as axes:
+        legend: Legend = []
+        for index, each in enumerate(series):
+            colour = _colour(index)
+            style = LINE_STYLES[index // len(COLOURS) % len(LINE_STYLES)]
+            axes.plot([dot.x for dot in each.dots], [dot.y for dot in each.dots], "o", color=colour, alpha=0.5, mew=0)
+            xs = [point.x for point in each.line]
+            ys = [point.y for point in each.line]
+            [line] = axes.plot(xs, ys, linestyle=style, color=colour)
+            legend.append((line, each.name))
+        axes.set_xscale("log")
+        # The usual labels of this scale are mathematical text, which STYLE turns off.
+        low, high = axes.get_xlim()
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 500 else (1,)))
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}".replace("e+", "e"))
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+        axes.set_ylabel(y_label)
         return _to_svg(axes, legend)
 
 

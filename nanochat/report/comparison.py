@@ -15,6 +15,7 @@ from nanochat.evals import paired
 from nanochat.evals.bpb import PositionBits
 from nanochat.evals.bundle import Bundle
 from nanochat.evals.results import BaseResult, BpbResult, CoreResult, PairedDifference, TaskResult
+from nanochat.report import overfitting
 from nanochat.report.table import Cell, Mark, Number, Row, Table, spreadsheet_safe
 
 UNKNOWN = "?"
@@ -76,7 +77,7 @@ def make_table(results: dict[str, BaseResult], with_differences: bool = True) ->
     reference = bpb_reference(results) if with_differences else None
     with_differences = with_differences and len(scored_names) > 1
 
-    header = ["", "items", *results]
+    header = ["", "items", *(overfitting.marked(name, result) for name, result in results.items())]
     if with_differences:
         header += [f"{name} − {scored_names[0]}" for name in scored_names[1:]]
 
@@ -93,7 +94,7 @@ def make_table(results: dict[str, BaseResult], with_differences: bool = True) ->
     for section in sections:
         for row in section:
             row += [""] * (len(header) - len(row))  # only scores have differences
-    return Table(header, sections, notes)
+    return Table(header, sections, overfitting.notes(results) + notes)
 
 
 def table_of_one(name: str, result: BaseResult) -> Table:

@@ -3,7 +3,6 @@
 This module gathers what the page shows, and templates/report.html lays it out.
 """
 
-import base64
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ from nanochat.evals.paired import Z_95
 from nanochat.evals.results import BaseResult, ChatResult, RecordedDecoding
 from nanochat.objectives import OBJECTIVES
 from nanochat.report import charts, chat_table, comparison, seeds, verdicts
-from nanochat.report.charts import Interval, Point
+from nanochat.report.charts import Interval, Plot, Point
 from nanochat.report.rendering import render
 from nanochat.report.table import Number, Row, Table
+from nanochat.report.validations import read_validations
 
 Provenance = Mapping[str, Any]  # as `provenance.describe` returns it
 DecodingByModel = dict[str, list[RecordedDecoding]]
@@ -33,15 +33,6 @@ class Contents:
     table: Table | None
     samples: dict[str, list[str]]  # by model
     provenance: Provenance  # of the comparison itself
-
-
-class Plot(NamedTuple):
-    name: str  # of the file that it is saved as
-    svg: str
-
-    @property
-    def data_url(self) -> str:
-        return "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
 
 
 class DecodingTest(NamedTuple):
@@ -66,14 +57,15 @@ def html(contents: Contents) -> str:
         chat_columns += [(name, result) for result in store.recorded(identity, "chat")]
 
     names = list(contents.reports) or [checkpoint.name for checkpoint in contents.models]
-    configurations = seeds.configurations(contents.family)
-    sentences = verdicts.base_verdicts(contents.reports, configurations)
-    sentences += verdicts.chat_verdicts(chat_columns, configurations)
+    origins = seeds.origins(contents.family)
+    sentences = verdicts.base_verdicts(contents.reports, origins)
+    sentences += verdicts.chat_verdicts(chat_columns, origins)
     return render(
         "report.html",
         title=f"Comparison of {', '.join(names)}",
         verdicts=sentences,
         validation_plots=_validation_plots(contents.models),
+        seeds_table=seeds.make_table(contents.reports, origins),
         base_table=contents.table,
         differences_plot=_differences_plot(contents.reports),
         chat_table=chat_table.make_table(chat_columns) if chat_columns else None,
@@ -94,42 +86,17 @@ def _training_run(checkpoint: Checkpoint) -> TrainingRun:
 # Validation during training
 
 
-class Validation(NamedTuple):
-    """The tokens and FLOPs count those of any model that the run started from."""
-
-    tokens: int
-    flops: float
-    bpb: float
-
-
-def _read_validations(checkpoint: Checkpoint) -> list[Validation]:
-    """From a pretraining run's log, up to this checkpoint."""
-    path = checkpoint.folder / "metrics.jsonl"
-    if checkpoint.source != "base" or not path.exists():
-        return []
-    *lines, _unfinished = path.read_text(encoding="utf-8").split("\n")  # the run may be writing its last line
-    inherited = checkpoint.meta.get("inherited") or {"tokens": 0, "flops": 0}
-    validations = []
-    for record in map(json.loads, lines):
-        # Step 0 is so far above the rest that it would flatten them.
-        if "val/bpb" in record and 0 < record["step"] <= checkpoint.step:
-            tokens = inherited["tokens"] + record["step"] * checkpoint.meta["total_batch_size"]
-            flops = inherited["flops"] + record["total_training_flops"]
-            validations.append(Validation(tokens, flops, record["val/bpb"]))
-    return validations
-
-
 def _validation_plots(models: list[Checkpoint]) -> list[Plot]:
     """Validation bpb against tokens, and against FLOPs."""
     by_tokens = {}
     by_flops = {}
     for checkpoint in models:
-        validations = _read_validations(checkpoint)
+        validations = read_validations(checkpoint)
         if not validations:
             continue
         name = checkpoint.name
         if OBJECTIVES[checkpoint.objective].loss_is_bound:
-            name += " (an upper bound)"
+            name += charts.BOUND_NOTE
         by_tokens[name] = [Point(validation.tokens, validation.bpb) for validation in validations]
         by_flops[name] = [Point(validation.flops, validation.bpb) for validation in validations]
 

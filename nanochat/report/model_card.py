@@ -12,7 +12,7 @@ def model_card(checkpoint: Checkpoint) -> str:
         "model_card.md",
         checkpoint=checkpoint,
         config=checkpoint.config,
-        objective_title=checkpoint.make_objective().title,
+        objective_title=evaluated_model.title(checkpoint),
         facts=evaluated_model.facts_of(checkpoint),
         tables=_score_tables(checkpoint),
     )

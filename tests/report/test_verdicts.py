@@ -8,6 +8,7 @@ from pytest import approx
 from nanochat.evals.bpb import PositionBits
 from nanochat.evals.paired import Difference
 from nanochat.report import verdicts
+from nanochat.report.seeds import Origin
 from scripts import compare
 
 
@@ -30,7 +31,7 @@ def test_chat_models_are_ranked_only_on_the_same_terms(unlike):
 
 def test_a_gap_within_that_of_two_seeds_is_no_win():
     scores = {"a": 0.0, "reseeded": 0.05, "near": 0.04, "far": 0.2}
-    contest = verdicts.Contest("Here", scores, {"a": "one", "reseeded": "one", "near": "two"})
+    contest = verdicts.Contest("Here", scores, {"a": Origin("one", 1), "reseeded": Origin("one", 2)})
     sentences = {name: contest.verdict("a", name, Difference(score, 0.01)) for name, score in scores.items()}
     assert "differ only in their training seed" in sentences["reseeded"]
     assert "cannot be told apart" in sentences["near"]
