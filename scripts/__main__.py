@@ -7,6 +7,7 @@ from nanochat.common.errors import UserError, command, suggest
 
 COMMANDS = {
     "speedrun": "run a preset from text to chat",
+    "sweep": "train and compare objectives over several budgets and seeds",
     "dataset": "download ClimbMix",
     "data_import": "turn your own text into shards",
     "tok_train": "train the tokenizer",
