@@ -26,6 +26,7 @@ class GPTConfig:
     window_pattern: str = "L"  # short and long attention windows, repeated over the layers
     extra_tokens: int = 0  # ids from vocab_size on, which can be read but never predicted
     conditioned: bool = False  # whether every pass has a `condition`, such as an embedding of t
+    draft_head: bool = False  # whether it has a `DraftHead`
 
     def __post_init__(self) -> None:
         if not self.window_pattern or set(self.window_pattern.upper()) - set("SL"):
@@ -42,6 +43,8 @@ class GPTConfig:
             del stored["extra_tokens"]
         if not self.conditioned:
             del stored["conditioned"]
+        if not self.draft_head:
+            del stored["draft_head"]
         return stored
 
     @property
@@ -91,6 +94,11 @@ class GPTConfig:
         mlp = 8 * self.n_embd**2
         gates = len(self.value_embedding_layers) * self.n_kv_head * VE_GATE_CHANNELS
         return self.n_layer * (attention + mlp) + gates + self.output_rows * self.n_embd
+
+    @property
+    def draft_head_params(self) -> int:
+        """Its three matrices are C x 3C, 4C x 3C and C x 4C. The scaling rules leave them out."""
+        return 19 * self.n_embd**2 if self.draft_head else 0
 
     @property
     def embedding_params(self) -> int:

@@ -159,6 +159,21 @@ class Layer(nn.Module):
         return x + drop(self.mlp(norm(x)), dropout)
 
 
+class DraftHead(nn.Module):
+    """A small recurrent network whose state stands in for the transformer's output. See `objectives/draft.py`."""
+
+    def __init__(self, width: int):
+        super().__init__()
+        self.direct = Linear(3 * width, width)
+        self.up = Linear(3 * width, 4 * width)
+        self.down = Linear(4 * width, width)
+
+    def forward(self, slot: Tensor, embedded: Tensor, state: Tensor) -> Tensor:
+        """(N, C) each: h_j, the embedding of token j - 1, and s_{j-1}. Returns s_j, which predicts token j."""
+        z = torch.cat([slot, embedded, state], dim=-1)  # (N, 3C)
+        return norm(slot + self.direct(z) + self.down(F.relu(self.up(z)).square()))
+
+
 class Transformer(nn.Module):
     """Only here to give tensors their names: transformer.wte and transformer.h."""
 
@@ -188,6 +203,7 @@ class GPT(nn.Module):
             self.x0_lambdas = nn.Parameter(torch.empty(config.n_layer))
             self.smear_lambda = nn.Parameter(torch.empty(1))
             self.backout_lambda = nn.Parameter(torch.empty(1))
+            self.draft_head = DraftHead(config.n_embd) if config.draft_head else None
 
         self.dropout = 0.0  # of the embeddings, and of what attention and the MLP add. Pretraining sets it.
         # The kernels for training. `speedups.accelerate` sets them, once it has seen them work.
@@ -223,6 +239,11 @@ class GPT(nn.Module):
         for layer in layers:
             if layer.attn.ve_gate is not None:
                 layer.attn.ve_gate.weight.uniform_(0, 0.02, generator=rng)
+        if self.draft_head is not None:  # it starts by passing its slot's state through
+            up_limit = 0.4 * limit / 3**0.5  # as in the MLP, for three times the inputs
+            self.draft_head.up.weight.uniform_(-up_limit, up_limit, generator=rng)
+            self.draft_head.direct.weight.zero_()
+            self.draft_head.down.weight.zero_()
 
         depth = torch.linspace(0, 1, self.config.n_layer, dtype=torch.float64)  # 0 at the first layer, 1 at the last
         self.resid_lambdas.copy_(1.15 - 0.10 * depth)
@@ -356,5 +377,9 @@ class GPT(nn.Module):
 
 
 def head_losses(network: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
-    """(N, C), (N,) -> (N,) cross-entropies."""
+    """(N, C) -> (N,) cross-entropies. The targets are (N,) tokens, or the (N, C) outputs of a teacher."""
+    if targets.is_floating_point():
+        with torch.no_grad():
+            teacher = network.logits(targets).softmax(-1)  # (N, V)
+        return F.cross_entropy(network.logits(hidden), teacher, reduction="none")
     return F.cross_entropy(network.logits(hidden), targets, ignore_index=IGNORE, reduction="none")

@@ -15,7 +15,7 @@ from nanochat.common.runtime import to_device
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 
-Chunk = tuple[Tensor, Tensor, Tensor]  # (n, C) hidden states, (n,) targets and (n,) weights
+Chunk = tuple[Tensor, Tensor, Tensor]  # (n, C) hidden states, their targets and (n,) weights
 
 
 def chunk_rows(network: GPT, positions: int) -> int:
@@ -32,18 +32,21 @@ def skipped_flops(network: GPT, weights: Tensor) -> int:
     return 6 * network.lm_head.weight.numel() * unscored
 
 
-def weighted_cross_entropy(network: GPT, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def weighted_cross_entropy(
+    network: GPT, hidden: Tensor, targets: Tensor, weights: Tensor, batch_positions: int | None = None
+) -> Tensor:
     """The sum of weight × cross-entropy, as a differentiable scalar.
 
     `hidden` is (B, T, C) on the device. `targets` and `weights` are (B, T) on the host, so that finding the scored
-    positions does not wait for the device.
+    positions does not wait for the device. For distillation, `targets` are a teacher's (B, T, C) on the device.
+    If B × T varies from step to step, `batch_positions` is a number that does not, by which the chunks are sized.
     """
     scored = weights.flatten().nonzero()[:, 0]  # (n_scored,)
-    size = chunk_rows(network, weights.numel())
+    size = chunk_rows(network, batch_positions or weights.numel())
     padding = round_up(max(1, len(scored)), size) - len(scored)
     index = to_device(F.pad(scored, (0, padding)), network.device)  # (N,), where N is a multiple of `size`
     hidden = hidden.flatten(0, 1).index_select(0, index)  # (N, C)
-    targets = to_device(targets, network.device).flatten()[index]
+    targets = to_device(targets, network.device).flatten(0, 1)[index]
     weights = to_device(weights, network.device).flatten()[index]
     weights[len(scored) :] = 0  # the padding
 

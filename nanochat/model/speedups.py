@@ -110,6 +110,8 @@ def fp8_twin(network: GPT, recipe: str, compiled: bool) -> GPT:
 
     def is_large(module: nn.Module, name: str) -> bool:
         """fp8's kernels need sides that are multiples of 16, and a small matrix does not repay its scaling."""
+        if name.startswith("draft_head."):  # it is not compiled, and the number of its rows varies
+            return False
         return isinstance(module, nn.Linear) and all(side >= 128 and side % 16 == 0 for side in module.weight.shape)
 
     network.forget_metadata()  # which is not to be copied

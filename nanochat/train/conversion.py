@@ -25,7 +25,10 @@ def shape_flags(parent: Checkpoint) -> dict[str, int | str]:
 
 @torch.no_grad()
 def take_weights(network: GPT, parent: Checkpoint, tokenizer: Tokenizer) -> None:
-    """Copy the parent's weights. The embeddings' rows past the vocabulary, such as the mask's, stay as they are."""
+    """Copy the parent's weights. The embeddings' rows past the vocabulary, such as the mask's, stay as they are.
+
+    So does a draft head, which the parent lacks.
+    """
     if parent.objective != DEFAULT_OBJECTIVE or parent.source != "base":
         raise UserError(
             f"--init-from needs an AR model before fine-tuning, and {parent.name} is not one. Name another."
@@ -37,10 +40,11 @@ def take_weights(network: GPT, parent: Checkpoint, tokenizer: Tokenizer) -> None
             raise UserError(f"{parent.tag} has {key} {theirs}, and these flags give {ours}. Leave the shape to it.")
     parent.check(tokenizer)
     parent_weights = parent.load(Runtime()).network.state_dict()
-    for name, weight in network.state_dict().items():
+    weights = network.state_dict()
+    for name, parent_weight in parent_weights.items():
         is_embedding = "wte" in name or "value_embeds" in name
-        rows = tokenizer.vocab_size if is_embedding else len(weight)
-        weight[:rows] = parent_weights[name][:rows]
+        rows = tokenizer.vocab_size if is_embedding else len(parent_weight)
+        weights[name][:rows] = parent_weight[:rows]
 
 
 def inherited_from(parent: Checkpoint) -> Inherited:

@@ -20,6 +20,7 @@ from nanochat.train import updates
 
 SHARD_FROM = 1024  # AdamW tensors with fewer entries keep their whole state on every rank
 REFERENCE_WIDTH = 768  # at which nanochat's AdamW learning rates were tuned
+DRAFT_HEAD_LR_SCALE = 3  # the head starts to learn late in a run, when the rate has fallen
 
 # torch 2.13 has renamed these two, and warns about the names that earlier versions know.
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -56,6 +57,7 @@ class ParamGroup(TypedDict, total=False):
     momentum: float
     ns_steps: int
     beta2: float
+    replicated: bool  # every rank updates all of it. One large matrix cannot be shared out.
 
 
 def adamw_group(params: list[Tensor], lr: float, betas: tuple[float, float], weight_decay: float) -> ParamGroup:
@@ -85,7 +87,10 @@ def muon_group(params: list[Tensor], lr: float) -> ParamGroup:
 
 
 def parameter_groups(network: GPT, rates: LearningRates) -> list[ParamGroup]:
-    """nanochat's groups, in its order: six for AdamW, and then one for Muon for each shape of matrix."""
+    """nanochat's groups, in its order: six for AdamW, and then one for Muon for each shape of matrix.
+
+    A draft head's matrices follow, in a group each.
+    """
     width_scale = (REFERENCE_WIDTH / network.config.n_embd) ** 0.5
     embedding_lr = rates.embedding * width_scale
     gates: list[Tensor] = [network.smear_gate.weight, network.smear_lambda, network.backout_lambda]
@@ -100,6 +105,9 @@ def parameter_groups(network: GPT, rates: LearningRates) -> list[ParamGroup]:
     matrices = list(network.transformer.h.parameters())
     for shape in sorted({matrix.shape for matrix in matrices}):
         groups.append(muon_group([matrix for matrix in matrices if matrix.shape == shape], rates.matrix))
+    if network.draft_head is not None:
+        for matrix in network.draft_head.parameters():
+            groups.append(muon_group([matrix], DRAFT_HEAD_LR_SCALE * rates.matrix) | {"replicated": True})
     return groups
 
 
@@ -121,7 +129,7 @@ class Bucket:
         self.group = group
         self.params = params
         self.is_muon = group["kind"] == "muon"
-        self.is_sharded = self.is_muon or first.numel() >= SHARD_FROM
+        self.is_sharded = (self.is_muon or first.numel() >= SHARD_FROM) and not group.get("replicated")
         self.n_shards = runtime.world_size if self.is_sharded else 1
         self.shard_index = runtime.rank if self.is_sharded else 0
         self.length = len(params) if self.is_muon else len(first)  # of the first axis, without the padding
@@ -199,10 +207,12 @@ class Optimizer:
         apply = (~skip).float()
         self.steps_taken += apply
         self._follow(schedule)
-        incoming = [self._start_summing(bucket) for bucket in self.buckets]
+        # A draft head has no gradient, on any rank, in a step that trains only the causal stream.
+        buckets = [bucket for bucket in self.buckets if bucket.params[0].grad is not None]
+        incoming = [self._start_summing(bucket) for bucket in buckets]
 
         outgoing = []
-        for bucket, (grad, transfer) in zip(self.buckets, incoming, strict=True):
+        for bucket, (grad, transfer) in zip(buckets, incoming, strict=True):
             weights = bucket.join(bucket.params)
             shard = bucket.own_shard(weights)
             if transfer is not None:
@@ -211,7 +221,7 @@ class Optimizer:
             transfer = all_gather(weights, shard.clone(), async_op=True) if bucket.n_shards > 1 else None
             outgoing.append((weights, transfer))
 
-        for bucket, (weights, transfer) in zip(self.buckets, outgoing, strict=True):
+        for bucket, (weights, transfer) in zip(buckets, outgoing, strict=True):
             if transfer is not None:
                 transfer.wait()
             bucket.write_back(weights)
