@@ -3,6 +3,8 @@
 Each step runs one batched forward pass over the live sequences, samples, and lets the objective write the tokens that
 it wants. Then the objective says what the sequence's next pass is to be. End tokens, limits and tool calls are dealt
 with here, so an objective need not know of them.
+
+Between the two, an objective may have the network's draft head write further tokens, from the states of that pass.
 """
 
 from collections import defaultdict
@@ -12,27 +14,34 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nanochat.inference.forward import CachedForward
 from nanochat.inference.sampling import SampledToken, noise_key, sample
 from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest, SequenceState, Update
 
 # The live sequences and their inputs -> (N, V) logits at the wanted positions, one sequence after another.
 Forward = Callable[[Sequence[SequenceState], Sequence[ForwardInput]], Tensor]
+# A pass takes nearly as long for one token as for about this many, over all its sequences.
+CHEAP_TOKENS_ON_CPU = 8
+CHEAP_TOKENS_ON_CUDA = 256
 
 
 class DecodingRules(Protocol):
-    """An objective's part. `Objective` documents both methods."""
+    """An objective's part. `Objective` documents the methods."""
 
     def next_input(self, state: SequenceState) -> ForwardInput: ...
 
     def commit(self, state: SequenceState, sampled: list[SampledToken]) -> None: ...
 
+    def commit_draft(self, state: SequenceState, drafted: list[SampledToken]) -> None: ...
+
 
 class Decoder:
     """Sequences may join and leave between any two steps. None of them affects another's tokens."""
 
-    def __init__(self, objective: DecodingRules, forward: Forward):
+    def __init__(self, objective: DecodingRules, forward: Forward, cheap_tokens: int = CHEAP_TOKENS_ON_CPU):
         self.objective = objective
         self.forward = forward
+        self.cheap_tokens = cheap_tokens
         self.live: list[SequenceState] = []
         self.n_joined = 0
 
@@ -40,6 +49,7 @@ class Decoder:
         """Returns the sequence as it stands before its first pass."""
         state = SequenceState.start(self.n_joined, request)
         self.n_joined += 1
+        state.cheap_tokens = self.cheap_tokens // (len(self.live) + 1)
         self._plan_next_pass(state)
         if not state.finish:
             self.live.append(state)
@@ -59,12 +69,24 @@ class Decoder:
         logits = self.forward(states, inputs)  # (N, V)
         for state, sampled in zip(states, _sample_all(states, inputs, logits), strict=True):
             state.passes += 1
+            state.cheap_tokens = self.cheap_tokens // len(states)
             self.objective.commit(state, sampled)
+        self._run_draft_head(states)
+        for state in states:
             if state.window is None:
                 _accept_written(state)
             self._plan_next_pass(state)
         self.live = [state for state in states if not state.finish]
         return [state.take_update() for state in states]
+
+    def _run_draft_head(self, states: list[SequenceState]) -> None:
+        drafts = {row: state.draft_input for row, state in enumerate(states) if state.draft_input}
+        if not drafts:
+            return
+        assert isinstance(self.forward, CachedForward)
+        for row, drafted in self.forward.draft(states, drafts).items():
+            states[row].draft_input = None
+            self.objective.commit_draft(states[row], drafted)
 
     def _plan_next_pass(self, state: SequenceState) -> None:
         if not state.finish and state.window is None and _is_full(state):

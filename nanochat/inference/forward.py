@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from nanochat.inference.batching import logits_of_padded_rows, stack_conditions
-from nanochat.inference.sequence import ForwardInput, SequenceState
+from nanochat.inference.drafting import Drafter
+from nanochat.inference.sampling import SampledToken
+from nanochat.inference.sequence import MOST_BRANCHES, DraftInput, ForwardInput, SequenceState
 from nanochat.model.attention import any_shape_kernels
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
@@ -22,11 +24,12 @@ class CachedForward:
     """Each live sequence has a row of the cache, in the order of the sequences."""
 
     def __init__(self, network: GPT, lookahead: int):
-        """`lookahead` is how many masks a pass may put past the response's limit."""
+        """`lookahead` is how many masks each branch of a pass may put past the response's limit."""
         self.network = network
         self.lookahead = lookahead
         self.cache: KVCache | None = None
         self.owners: list[SequenceState] = []  # of the cache's rows
+        self.drafter = Drafter(network)
 
     def __call__(self, states: Sequence[SequenceState], inputs: Sequence[ForwardInput]) -> Tensor:
         if states != self.owners:
@@ -34,9 +37,15 @@ class CachedForward:
         assert self.cache
         return self.network.logits(self.cache.hidden(inputs))
 
+    def draft(self, states: Sequence[SequenceState], drafts: dict[int, DraftInput]) -> dict[int, list[SampledToken]]:
+        """The draft head's tokens, for some rows of the last pass."""
+        assert self.cache
+        return self.drafter(self.cache, states, drafts)
+
     def _assign_rows(self, states: Sequence[SequenceState]) -> None:
         """Drop the rows of sequences that have left, and add rows for those that have joined, which come last."""
-        capacity = max(len(state.request.prompt) + state.request.max_tokens for state in states) + self.lookahead
+        longest = max(len(state.request.prompt) + state.request.max_tokens for state in states)
+        capacity = longest + MOST_BRANCHES * self.lookahead
         fits = self.cache is not None and self.cache.rows >= len(states) and self.cache.capacity >= capacity
         row_of = {state: row for row, state in enumerate(self.owners)}
         staying = [row_of[state] for state in states if state in row_of]

@@ -17,7 +17,7 @@ from nanochat.common.errors import UserError, suggest
 
 BLOCK = 16  # masks that a diffusion model works on at once, by default
 ORDERS = ("ancestral", "left-to-right", "confidence", "threshold", "entropy")
-MODES = ("causal", "diffusion", "speculative")
+MODES = ("auto", "causal", "diffusion", "speculative", "parallel")
 LIMITS = {
     "temperature": (0, 100),
     "top_k": (0, math.inf),
@@ -94,20 +94,29 @@ def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
     return -(-uniform.log()).log()
 
 
+def ban(logits: Tensor, tokens: Sequence[int]) -> None:
+    """In place. It takes a token at a time, because a CUDA graph cannot copy a list of them from the host."""
+    for token in tokens:
+        logits[:, token].fill_(-torch.inf)
+
+
+def draw(logits: Tensor, keys: Tensor, sampling: SamplingParams) -> Tensor:
+    """(N, V) logits and (N, 1) noise keys -> (N, 1) tokens, all on the device."""
+    if sampling.temperature == 0:
+        return logits.argmax(-1, keepdim=True)
+    if logits.is_mps:  # MPS has no float64
+        return draw(logits.cpu(), keys.cpu(), sampling).to(logits.device)
+    scaled, ids = candidates(logits, sampling, torch.float64)
+    return ids.gather(-1, (scaled + gumbel(keys, ids)).argmax(-1, keepdim=True))
+
+
 def sample(logits: Tensor, keys: list[int], sampling: SamplingParams, banned: Sequence[int]) -> list[SampledToken]:
     """A token for each row of (N, V) logits, with the noise of its key. The host waits for the device once."""
-    if logits.is_mps:
-        logits = logits.cpu()  # MPS has no float64
-    if banned:
-        logits[:, list(banned)] = -torch.inf
+    ban(logits, banned)
     probabilities = logits.softmax(-1)
     confidence = probabilities.amax(-1, keepdim=True)  # (N, 1)
     best = logits.argmax(-1, keepdim=True)  # (N, 1)
-    drawn = best
-    if sampling.temperature > 0:
-        scaled, ids = candidates(logits, sampling, torch.float64)
-        noise = gumbel(torch.tensor(keys, device=logits.device)[:, None], ids)
-        drawn = ids.gather(-1, (scaled + noise).argmax(-1, keepdim=True))
+    drawn = draw(logits, torch.tensor(keys, device=logits.device)[:, None], sampling)
     entropy = confidence  # a stand-in that costs nothing
     if sampling.order == "entropy":
         entropy = torch.special.entr(probabilities).sum(-1, keepdim=True)

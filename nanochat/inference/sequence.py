@@ -13,6 +13,7 @@ from torch import Tensor
 from nanochat.inference.sampling import SamplingParams
 
 MASK = -1  # a position of the response that holds no token yet. The network's own mask id is another number.
+MOST_BRANCHES = 8  # of a ForwardInput. The KV cache has room for them.
 
 
 class Tool(NamedTuple):
@@ -51,6 +52,15 @@ class ForwardInput(NamedTuple):
     noisy: int = 0  # for a causal model: how many of the last tokens see each other
     attempt: int = 0  # a token's random draw depends on this, its position and the seed, and on nothing else
     condition: Tensor | None = None  # (C,): an extra input of the network. See GPT.hidden.
+    # If the noisy tokens are several blocks of one size: for each, how many clean tokens come before it.
+    branches: Sequence[int] = ()
+
+
+class DraftInput(NamedTuple):
+    """What a sequence asks of the draft head after a pass: tokens to follow its last one."""
+
+    positions: list[int]  # indices into that pass's tokens: of the head's first state, and of a slot for each token
+    predicts: list[int]  # the positions of the response to draft
 
 
 class Event(NamedTuple):
@@ -97,6 +107,8 @@ class SequenceState:
     rng: torch.Generator  # for an objective's own draws, such as which masks to reveal
     window: Window | None = None  # while an objective has one open, the loop leaves the response alone
     pending_input: ForwardInput | None = None  # of its next pass
+    draft_input: DraftInput | None = None  # `commit` sets it to have the draft head run
+    cheap_tokens: int = 1  # about how many tokens it can add to a pass before that pass takes much longer
     # What an Update reports
     events: list[Event] = field(default_factory=list)
     committed: int = 0

@@ -12,19 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanochat.common.runtime import to_device
 from nanochat.model.attention import AttentionMetadata, Mask, any_shape_kernels, per_layer, rotary
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 from nanochat.model.graphs import Graphs, bucket
 
 # Each shape needs a CUDA graph of its own, so shapes are rounded up to a few.
-WIDEST_GRAPH = 32  # tokens a row; a longer pass is a prompt, which is read once
+WIDEST_GRAPH = 128  # tokens a row; a longer pass is a prompt, which is read once
 GRAPH_WIDTH_STEP = 16
 GRAPH_LENGTH_STEP = 256
 
 
 class Text(Protocol):
-    """Causal, but for its last `noisy` tokens, which also see each other. Outputs are wanted at `positions`."""
+    """Causal, but for its last `noisy` tokens, which also see each other. Outputs are wanted at `positions`.
+
+    With `branches`, the noisy tokens are that many blocks. Each follows so many clean tokens, and sees no other.
+    """
 
     @property
     def tokens(self) -> list[int]: ...
@@ -32,16 +36,40 @@ class Text(Protocol):
     def positions(self) -> list[int]: ...
     @property
     def noisy(self) -> int: ...
+    @property
+    def branches(self) -> Sequence[int]: ...
 
 
 class _Prompt(NamedTuple):
     tokens: list[int]
     positions: list[int]
     noisy: int = 0
+    branches: Sequence[int] = ()
+
+
+class _Fed(NamedTuple):
+    """One token of a pass."""
+
+    token: int
+    previous: int  # the token before it, or -1
+    position: int
+    slot: int
+    limit: int  # it sees the clean tokens before this position,
+    block_start: int = 0  # and the slots from here
+    block_end: int = 0  # up to here
+
+
+class _Extent(NamedTuple):
+    """What a pass's operations depend on, apart from its shape."""
+
+    first: int  # every token that is fed has a position and a slot from here
+    length: int  # up to here
+    has_noisy: bool
+    is_aligned: bool  # whether all rows start at `first`. Their keys can then be written by a slice, which is quicker.
 
 
 class KVCache:
-    """Room for `rows` texts of `capacity` tokens. It is allocated once, and a token's slot is its position."""
+    """Room for `rows` texts of `capacity` tokens. It is allocated once, and a clean token's slot is its position."""
 
     def __init__(self, network: GPT, rows: int, capacity: int):
         config = network.config
@@ -58,6 +86,8 @@ class KVCache:
         self.indices = torch.arange(self.capacity + self.rows, device=network.device)
         self.cos, self.sin = rotary(config, self.indices, network.dtype)
         self.cached: list[list[int]] = []  # for each row in use, the clean tokens that the store holds
+        self._last_hidden = self.store.new_empty(0)  # (B × T, C) of the tokens that the last pass fed
+        self._last_offsets: list[int] = []  # for each row, what turns an index into its text into one into that
 
     def start(self, prompts: list[list[int]]) -> None:
         """Begin anew, with a row for each prompt. If some are the same, all but their last token is read now, once."""
@@ -102,51 +132,57 @@ class KVCache:
             width = 1 if width == 1 else bucket(width, GRAPH_WIDTH_STEP)
 
         packed = self._pack(texts, starts, n_rows, width)
+        has_noisy = any(text.noisy for text in texts)
         with any_shape_kernels() if self.network.device.type == "cuda" else nullcontext():
             if is_graphed:
-                hidden = self.graphs.call(self._forward, packed, 0, length)
+                hidden = self.graphs.call(self._forward, packed, _Extent(0, length, has_noisy, is_aligned=False))
             else:
-                hidden = self._forward(packed.to(self.network.device), min(starts), length)
-        hidden = hidden.flatten(0, 1)  # (B × T, C)
-        wanted = [row * width + position - starts[row] for row, text in enumerate(texts) for position in text.positions]
-        return hidden if len(wanted) == n_rows * width else hidden[wanted]
+                extent = _Extent(min(starts), length, has_noisy, is_aligned=min(starts) == max(starts))
+                hidden = self._forward(packed.to(self.network.device), extent)
+        self._last_hidden = hidden.flatten(0, 1)
+        self._last_offsets = [row * width - start for row, start in enumerate(starts)]
+        return self.last_outputs([(row, text.positions) for row, text in enumerate(texts)])
+
+    def last_outputs(self, wanted: list[tuple[int, list[int]]]) -> Tensor:
+        """(N, C) of tokens that the last pass fed, each pair being a row and indices into its text."""
+        indices = [self._last_offsets[row] + index for row, of_row in wanted for index in of_row]
+        first = indices[0]
+        if indices == list(range(first, first + len(indices))):
+            return self._last_hidden[first : first + len(indices)]
+        return self._last_hidden.index_select(0, to_device(torch.tensor(indices), self.network.device))
 
     def _pack(self, texts: Sequence[Text], starts: list[int], n_rows: int, width: int) -> Tensor:
-        """(5, B, T) on the host: all that a pass needs, so that it is one copy to the device.
-
-        For each token fed: itself, the token before it, its position, the first position it does not see, and its slot.
-        """
-        padding = (0, -1, 0, 1, self.capacity)
+        """(7, B, T) on the host: all that a pass needs, so that it is one copy to the device."""
+        padding = _Fed(token=0, previous=-1, position=0, slot=self.capacity, limit=1)
         columns = []
         for text, start in zip(texts, starts, strict=True):
-            tokens = text.tokens
-            end = len(tokens)
-            n_clean = end - text.noisy
-            for position in range(start, end):
-                previous = tokens[position - 1] if position else -1
-                limit = position + 1 if position < n_clean else end
-                columns.append((tokens[position], previous, position, limit, position))
-            columns += [padding] * (width - (end - start))
+            fed = _fed_tokens(text, start)
+            columns += fed + [padding] * (width - len(fed))
         columns += [padding] * ((n_rows - len(texts)) * width)
-        return torch.from_numpy(np.array(columns).T.reshape(5, n_rows, width).copy())
+        return torch.from_numpy(np.array(columns).T.reshape(-1, n_rows, width).copy())
 
-    def _forward(self, packed: Tensor, first: int, length: int) -> Tensor:
-        """(B, T, C). Every token that is fed has a position from `first` up to `length`."""
-        tokens, previous, positions, limits, slots = packed  # (B, T) each
+    def _forward(self, packed: Tensor, extent: _Extent) -> Tensor:
+        """(B, T, C)."""
+        first, length, has_noisy, is_aligned = extent
+        tokens, previous, positions, slots, limits, block_starts, block_ends = packed  # (B, T) each
         config = self.network.config
         windows = config.windows
         n_rows = len(tokens)
-        # One token a row, all at one position, is the usual pass. It needs no mask, and no indexing by tensors.
-        is_one_position = length - first == 1
-        written = (slice(n_rows), slice(first, length)) if is_one_position else (self.indices[:n_rows, None], slots)
+        written = (slice(n_rows), slice(first, length)) if is_aligned else (self.indices[:n_rows, None], slots)
 
         def mask_for(window: int) -> Mask:
-            if is_one_position:
+            if length - first == 1:  # one token a row, all at one position
                 return None
-            keys = self.indices[max(0, first - window) : length]  # the positions that `update_kv` returns
-            queries = positions[:, None, :, None]  # (B, 1, T, 1)
-            in_window = (keys >= queries - window) & (keys <= queries + window)
-            return in_window & (keys < limits[:, None, :, None])
+            keys = self.indices[max(0, first - window) : length]  # the slots that `update_kv` returns
+
+            def between(lowest: Tensor, end: Tensor) -> Tensor:
+                return (keys >= lowest[:, None, :, None]) & (keys < end[:, None, :, None])  # (B, 1, T, keys)
+
+            visible = between(positions - window, limits)
+            if has_noisy:  # within a block, slots are as far apart as positions
+                visible |= between(block_starts.maximum(slots - window), block_ends.minimum(slots + window + 1))
+            # SDPA would make this additive form anew in every layer.
+            return torch.where(visible, 0.0, -torch.inf).to(self.network.dtype)
 
         def update_kv(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
             keys, values = self.layers[layer]
@@ -164,6 +200,23 @@ class KVCache:
             update_kv=update_kv,
         )
         return self.network.hidden(tokens, metadata)
+
+
+def _fed_tokens(text: Text, start: int) -> list[_Fed]:
+    """The text's tokens from index `start` on. Each has the slot of its index."""
+    tokens = text.tokens
+    n_clean = len(tokens) - text.noisy
+    fed = [_Fed(tokens[i], tokens[i - 1] if i else -1, position=i, slot=i, limit=i + 1) for i in range(start, n_clean)]
+    branches = text.branches or [n_clean]
+    size = text.noisy // len(branches)
+    for number, n_before in enumerate(branches):
+        block_start = n_clean + number * size
+        previous = tokens[n_before - 1]
+        for offset in range(size):
+            slot = block_start + offset
+            fed.append(_Fed(tokens[slot], previous, n_before + offset, slot, n_before, block_start, block_start + size))
+            previous = tokens[slot]
+    return fed
 
 
 def _first_to_feed(cached: list[int], text: Text) -> int:
