@@ -189,6 +189,8 @@ def resume_and_fine_tune(name):
 def pretrain(name, *flags):
     if hasattr(base_train.Settings, "short_share"):  # bf1b882 had no short rows, and no flag for them
         flags = (*flags, "--short-share=0")
+        if name == "block":  # nor these two
+            flags = (*flags, "--no-draft-head", "--fim-share=0")
     run(base_train, *PRETRAINING, *OBJECTIVE_FLAGS[name], "--model-tag=new", "--num-iterations=5", *flags)
     return {"steps": logged_steps("base_checkpoints/new")}
 

@@ -126,6 +126,11 @@ class BpbEvaluation:
             ranks=runtime.world_size,
             seed=bpb.SEED,
         )
+        parallel = model.parallel_stream(with_masks=True)
+        control = model.parallel_stream(with_masks=False)
+        if parallel and control:
+            result["parallel"] = bpb.bits_per_byte(parallel, val_rows, tokenizer, runtime)
+            result["parallel_without_masks"] = bpb.bits_per_byte(control, val_rows, tokenizer, runtime)
         return SavedBpb(result=result, positions=positions)
 
 

@@ -26,6 +26,9 @@ class BpbResult(TypedDict):
     chain_standard_error: float | None
     chain_4: float | None  # the same at 4 tokens a pass; None unless the model is a denoiser
     chain_4_standard_error: float | None
+    # Only for a model with a draft head. Both are exact, and on the same tokens as `val`.
+    parallel: NotRequired[float]  # at one pass a block
+    parallel_without_masks: NotRequired[float]  # the same, if the head reads the clean stream alone
     causal_share: float  # the fraction of the sampled positions that a denoiser left to its causal stream
     unigram: float  # of a model that knows only how often each token occurs
     tokens: int  # of each split

@@ -10,6 +10,14 @@ from nanochat.model.attention import Segments
 from nanochat.model.gpt import GPT
 
 
+class DraftBlocks(NamedTuple):
+    """N blocks of K tokens for a draft head. An index is into the batch's positions, with its rows laid end to end."""
+
+    predictors: Tensor  # (N, K) indices: of the clean stream's output for each token. The first is s_0.
+    slots: Tensor  # (N, K-1) indices: of h_1 ... h_{K-1}
+    tokens: Tensor  # (N, K): IGNORE from the first that is not learned
+
+
 class Batch(NamedTuple):
     """Host tensors, made in another thread during the step before."""
 
@@ -20,6 +28,7 @@ class Batch(NamedTuple):
     causal: bool = False
     segments: Segments | None = None  # who sees whom, if a row is not one plain text
     t: Tensor | None = None  # (B,): each row's timestep, if the objective has one
+    draft_blocks: DraftBlocks | None = None  # see `draft.py`
 
     def pinned(self) -> "Batch":
         """In page-locked memory, from which a card copies without holding up the host."""

@@ -2,8 +2,8 @@
 
 It follows BD3-LM (arxiv.org/abs/2503.09573) and TiDAR (arxiv.org/abs/2511.08923). A row is fed as two streams. The
 clean one is plain AR. The noisy one holds partly masked copies of some blocks, each of which is a small MDLM problem,
-given the clean text before it. `two_streams.py` builds such batches. This file says which blocks get a copy, and has
-the three ways to decode.
+given the clean text before it. `two_streams.py` builds such batches. This file says which blocks get a copy, and
+connects the modes of decoding. `draft.py` trains the draft head, and `speculation.py` decodes with it.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -15,17 +15,18 @@ from torch import Tensor
 
 from nanochat.common.errors import UserError
 from nanochat.common.flags import fraction, positive
-from nanochat.inference.sampling import SampledToken
+from nanochat.inference.sampling import MODES, SampledToken
 from nanochat.inference.scoring import Scorer, Scoring, ScoringRequest, Span
 from nanochat.inference.sequence import MASK, ForwardInput, SequenceState, Window
 from nanochat.model.config import GPTConfig
 from nanochat.model.gpt import GPT, IGNORE
-from nanochat.objectives import fim, mdlm, mdlm_scoring, two_streams, unmasking
+from nanochat.model.loss import weighted_cross_entropy
+from nanochat.objectives import draft, fim, mdlm, mdlm_scoring, speculation, two_streams, unmasking
 from nanochat.objectives.ar import Autoregressive
-from nanochat.objectives.batch import Batch, Example
+from nanochat.objectives.batch import Batch, Example, hidden_states
 from nanochat.objectives.mdlm_scoring import Denoiser
 from nanochat.objectives.noise import Noise
-from nanochat.objectives.protocol import Objective, RowFlops
+from nanochat.objectives.protocol import Objective, RowFlops, SamplingDefaults
 from nanochat.objectives.recipe import Recipe, RecipeJson, ar_share_option, loss_weight_option, option, shift_option
 from nanochat.objectives.two_streams import Blocks
 
@@ -45,6 +46,7 @@ class BlockRecipe(Recipe):
     shift: bool = shift_option(True)
     ar_share: float = ar_share_option(0.7)
     block_size: int = option(8, "tokens that are denoised together", type=positive)
+    draft_head: bool = option(False, "train a small head that writes a block's tokens in turn")
     fim_share: float = option(0.0, "fraction of the documents that teach filling a gap", type=fraction)
 
     def check(self, sequence_len: int) -> None:
@@ -55,8 +57,9 @@ class BlockRecipe(Recipe):
     def to_json(self) -> RecipeJson:
         """Without what is off, so that such a checkpoint keeps format 1, and older releases open it."""
         stored = super().to_json()
-        if not self.fim_share:
-            del stored["fim_share"]
+        for name in ("draft_head", "fim_share"):
+            if not stored[name]:
+                del stored[name]
         return stored
 
 
@@ -64,7 +67,7 @@ class BlockDiffusion(Objective):
     causal = True
     loss_is_bound = True
     extra_tokens = 1  # the mask
-    recipes = {"plain": BlockRecipe()}
+    recipes = {"plain": BlockRecipe(draft_head=True)}
     ar_first = 1.0
     controls = ("mode", "order", "steps", "refine")
     base_defaults = {"mode": "causal", "order": "entropy"}
@@ -76,7 +79,7 @@ class BlockDiffusion(Objective):
     def network_config(cls, shape: GPTConfig, recipe: BlockRecipe) -> GPTConfig:
         config = super().network_config(shape, recipe)
         n_markers = len(fim.Markers._fields) if recipe.fim_share else 0
-        return replace(config, extra_tokens=config.extra_tokens + n_markers)
+        return replace(config, extra_tokens=config.extra_tokens + n_markers, draft_head=recipe.draft_head)
 
     @property
     def mask_id(self) -> int:
@@ -101,17 +104,22 @@ class BlockDiffusion(Objective):
             parts.append("shift")
         if self.recipe.ar_share:
             parts.append(f"{self.recipe.ar_share:.0%} AR")
+        if self.recipe.draft_head:
+            parts.append("draft head")
         if self.recipe.fim_share:
             parts.append(f"{self.recipe.fim_share:.0%} FIM")
         return ", ".join(parts)
 
     def row_flops(self) -> RowFlops:
         size = self.recipe.block_size
-        noisy_tokens = noisy_blocks(self.config.sequence_len, size) * size
-        return RowFlops(
-            next_token=self.causal_stream.row_flops().next_token,
-            denoising=noisy_tokens * self.config.flops_per_token(ahead=size),
-        )
+        length = self.config.sequence_len
+        n_copies = noisy_blocks(length, size)
+        denoising = n_copies * size * self.config.flops_per_token(ahead=size)
+        if self.recipe.draft_head:  # how many copies are wholly masked is random, so this is its mean
+            wholly_masked = two_streams.wholly_masked_fraction(size, self.recipe.loss_weight == "uniform")
+            n_blocks = n_copies * wholly_masked + len(draft.unmasked_starts(length, size))
+            denoising += round(n_blocks * (size - 1) * draft.flops_per_token(self.config))
+        return RowFlops(next_token=self.causal_stream.row_flops().next_token, denoising=denoising)
 
     # Training
 
@@ -146,13 +154,24 @@ class BlockDiffusion(Objective):
     def _join(self, clean: Batch, blocks: Blocks, draws: np.ndarray, validation: bool) -> Batch:
         uniform_weight = self.recipe.loss_weight == "uniform" and not validation
         weights = two_streams.draw_masks(blocks, draws, uniform_weight)
-        return two_streams.join(self._denoiser, clean, blocks, weights, validation)
+        batch = two_streams.join(self._denoiser, clean, blocks, weights, validation)
+        if validation or not self.recipe.draft_head:  # the head is no part of the denoiser's ELBO
+            return batch
+        draft_blocks = draft.training_blocks(clean, batch, self.recipe.block_size, self.mask_id, self.recipe.shift)
+        return batch._replace(draft_blocks=draft_blocks)
 
     def loss(self, network: GPT, batch: Batch) -> Tensor:
         """Both streams' losses are weighted cross-entropies, so one sum has them both."""
-        return mdlm.denoising_loss(network, batch)
+        hidden = hidden_states(network, batch)  # (B, T + nK, C)
+        loss = weighted_cross_entropy(network, hidden, batch.targets, batch.weights)
+        if batch.draft_blocks:
+            return loss + draft.distillation_loss(network, hidden, batch)
+        return loss
 
     validation_loss = loss  # this very function, whatever a subclass adds to its own `loss`
+
+    def parallel_stream(self, with_masks: bool) -> Objective | None:
+        return draft.ParallelStream(self._denoiser, with_masks) if self.recipe.draft_head else None
 
     def chat_examples(
         self, tokens: np.ndarray, loss_mask: np.ndarray, length: int, rng: np.random.Generator, validation: bool
@@ -202,18 +221,31 @@ class BlockDiffusion(Objective):
         return fim.prompt(bos, self._markers, prefix, suffix) if self.recipe.fim_share else None
 
     @property
+    def modes(self) -> tuple[str, ...]:
+        return MODES if self.recipe.draft_head else ("causal", "diffusion", "speculative")
+
+    def decoding_defaults(self, is_chat: bool) -> SamplingDefaults:
+        defaults = super().decoding_defaults(is_chat)
+        return defaults | {"mode": "auto"} if self.recipe.draft_head else defaults
+
+    @property
     def lookahead(self) -> int:
         return self.recipe.block_size
 
     def next_input(self, state: SequenceState) -> ForwardInput:
         mode = state.request.sampling.mode
+        if mode not in self.modes:
+            raise UserError(f"The mode {mode} needs a draft head. Use speculative, or train with --draft-head.")
         if mode == "causal":
             return self.causal_stream.next_input(state)
         if mode == "diffusion":
             return self._denoising_input(state)
-        if state.window:  # it holds a draft
-            return self._verifying_input(state, state.window)
-        return self._drafting_input(state)
+        if not self.recipe.draft_head and not state.drafted:
+            return speculation.denoiser_drafting_input(self._denoiser, state)
+        checking = speculation.checking_input(state)
+        if self.recipe.draft_head and (mode == "parallel" or speculation.has_room_for_masks(self._denoiser, state)):
+            return speculation.with_masks(self._denoiser, checking)
+        return checking
 
     def commit(self, state: SequenceState, sampled: list[SampledToken]) -> None:
         mode = state.request.sampling.mode
@@ -222,10 +254,20 @@ class BlockDiffusion(Objective):
         elif mode == "diffusion":
             unmasking.reveal(state, sampled)
             mdlm.plan_step(state, "linear")
-        elif state.window:
-            _accept_draft(state, state.window, sampled)
+        elif self.recipe.draft_head:
+            last_choice = speculation.accept(state, sampled)
+            state.draft_input = speculation.head_input(self._denoiser, state, last_choice)
+        elif state.drafted:
+            speculation.accept(state, sampled)
+        else:  # the first token is the clean stream's, and the others are the denoiser's
+            speculation.accept(state, sampled[:1])
+            speculation.propose(state, sampled[1:])
+
+    def commit_draft(self, state: SequenceState, drafted: list[SampledToken]) -> None:
+        if state.request.sampling.mode == "parallel":
+            speculation.write(state, drafted)
         else:
-            _write_draft(state, sampled)
+            speculation.propose(state, drafted)
 
     def _output_position(self, state: SequenceState, position: int) -> int:
         """The index, in the whole text, of the denoiser's output for a position of the response."""
@@ -245,50 +287,3 @@ class BlockDiffusion(Objective):
         text += [self.mask_id] * (size - len(window.positions))  # the network has only ever seen whole blocks
         positions = [self._output_position(state, position) for position in window.to_predict]
         return ForwardInput(text, positions, window.to_predict, noisy=size, attempt=state.passes)
-
-    def _drafting_input(self, state: SequenceState) -> ForwardInput:
-        """Speculation's first pass: the clean stream chooses a token, and the denoiser drafts the rest of its block."""
-        size = self.recipe.block_size
-        text = state.request.prompt + state.tokens
-        start = len(state.tokens)
-        predicts = list(range(start, start + min(size, state.room)))
-        positions = [len(text) - 1] + [self._output_position(state, position) for position in predicts[1:]]
-        return ForwardInput(text + [self.mask_id] * size, positions, predicts, noisy=size)
-
-    def _verifying_input(self, state: SequenceState, window: Window) -> ForwardInput:
-        """The second pass: the clean stream chooses the token after each of those, with the draft's own noise."""
-        prompt = state.request.prompt
-        stop = len(state.tokens)
-        if state.tokens[-1] in state.end_tokens or state.room == 0:
-            stop -= 1  # nothing can follow the last drafted token
-        fed = range(window.positions[0], stop)
-        positions = [len(prompt) + position for position in fed]
-        return ForwardInput(prompt + state.tokens[:stop], positions, predicts=[position + 1 for position in fed])
-
-
-def _write_draft(state: SequenceState, sampled: list[SampledToken]) -> None:
-    """The first token is the clean stream's, and final. The others are a draft, up to its first end token."""
-    start = len(state.tokens)
-    state.append(sampled[0].token, sampled[0].confidence)
-    state.commit_prefix()
-    for each in sampled[1:]:
-        if state.tokens[-1] in state.end_tokens:
-            break
-        state.append(each.token, each.confidence)
-        state.drafted += 1
-    if state.drafted:
-        state.window = Window(list(range(start, len(state.tokens))))
-
-
-def _accept_draft(state: SequenceState, window: Window, choices: list[SampledToken]) -> None:
-    """The clean stream's choices stand, up to the first that differs from the draft. So the text is `causal`'s."""
-    first_drafted = window.positions[1]
-    draft = state.tokens[first_drafted:]
-    del state.tokens[first_drafted:]
-    state.drafted = 0
-    state.window = None
-    for index, choice in enumerate(choices):
-        state.append(choice.token, choice.confidence)
-        if index == len(draft) or draft[index] != choice.token:
-            state.rejected = draft[index:]
-            return

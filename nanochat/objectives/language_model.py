@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from nanochat.inference.batching import PaddedRows, PrefixTrees, logits_of_padded_rows
-from nanochat.inference.decoding import Decoder, Forward
+from nanochat.inference.decoding import CHEAP_TOKENS_ON_CPU, CHEAP_TOKENS_ON_CUDA, Decoder, Forward
 from nanochat.inference.forward import CachedForward, WholeTextForward
 from nanochat.inference.scoring import Backend, Scorer
 from nanochat.inference.sequence import GenerationRequest, Update
@@ -30,6 +30,11 @@ class LanguageModel:
             return PrefixTrees(self.network)
         return PaddedRows(partial(logits_of_padded_rows, self.network), self.network.device)
 
+    def parallel_stream(self, with_masks: bool) -> "LanguageModel | None":
+        """The same weights under the likelihood of their draft head, if they have one."""
+        objective = self.objective.parallel_stream(with_masks)
+        return LanguageModel(self.network, objective) if objective else None
+
     def loss(self, batch: Batch) -> Tensor:
         return self.objective.loss(self.network, batch)
 
@@ -43,14 +48,15 @@ class LanguageModel:
         """Each request's state before its first pass, and after each. Closing the iterator stops the work."""
         forward = self._spare_forward or self.new_forward()
         self._spare_forward = None  # taken, in case two of these iterators are read in turn
-        decoder = Decoder(self.objective, forward)
+        is_graphed = self.network.device.type in graphs.GRAPH_DEVICES
+        decoder = Decoder(self.objective, forward, CHEAP_TOKENS_ON_CUDA if is_graphed else CHEAP_TOKENS_ON_CPU)
         try:
             for request in requests:
                 yield decoder.add(request)
             while decoder.live:
                 yield from decoder.step()
         finally:
-            if self.network.device.type in graphs.GRAPH_DEVICES:
+            if is_graphed:
                 self._spare_forward = forward
 
     def generate(self, requests: Sequence[GenerationRequest]) -> list[Update]:

@@ -133,6 +133,18 @@ class Objective(ScoringRules, Protocol):
         """Write some of that pass's tokens into the state. Set `state.window` to None once they are final."""
         raise self.unsupported("decoding")
 
+    def commit_draft(self, state: SequenceState, drafted: list[SampledToken]) -> None:
+        """The same for the draft head's tokens, if `commit` asked for some by setting `state.draft_input`."""
+        raise NotImplementedError
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        """The values of the control `mode` that this model has."""
+        return ()
+
+    def decoding_defaults(self, is_chat: bool) -> SamplingDefaults:
+        return self.chat_defaults if is_chat else self.base_defaults
+
     def fim_prompt(self, bos: int, prefix: list[int], suffix: list[int]) -> list[int] | None:
         """The prompt whose continuation, up to BOS, fills the gap between the two, if the model has learned one."""
         return None
@@ -141,6 +153,10 @@ class Objective(ScoringRules, Protocol):
     def lookahead(self) -> int:
         """For a causal model: how many tokens a pass may feed past the response's limit."""
         return 0
+
+    def parallel_stream(self, with_masks: bool) -> "Objective | None":
+        """The objective whose validation loss is the exact one of a draft head, at one pass a block, if it has one."""
+        return None
 
     @property
     def causal_stream(self) -> "Objective | None":

@@ -31,6 +31,12 @@ class Blocks(NamedTuple):
     tokens: np.ndarray  # (B, n, K): IGNORE where a block has no text. Such a slot stays masked and unscored.
 
 
+def wholly_masked_fraction(size: int, uniform_weight: bool) -> float:
+    """Of the copies that `draw_masks` makes, on average."""
+    on_purpose = WHOLLY_MASKED if uniform_weight else 0.0
+    return on_purpose + (1 - on_purpose) / size
+
+
 def draw_masks(blocks: Blocks, draws: np.ndarray, uniform_weight: bool) -> np.ndarray:
     """(B, n, K) weights: that of each masked token, and 0 for the others. `draws` are (B, n, K+2) uniform numbers.
 

@@ -15,7 +15,6 @@ from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.engine import make_sampling
 from nanochat.evals import bundle
-from nanochat.inference.sampling import MODES
 from nanochat.model import backends
 from nanochat.model.gpt import GPT
 from nanochat.objectives.language_model import LanguageModel
@@ -139,7 +138,7 @@ def _decoding(
 ) -> dict[str, list[DecodingSpeed]]:
     """In each of the model's modes, or else by its defaults."""
     objective = model.objective
-    choices = {mode: {"mode": mode} for mode in MODES} if "mode" in objective.controls else {"default": {}}
+    choices = {mode: {"mode": mode} for mode in objective.modes} or {"default": {}}
     results = {}
     for name, choice in choices.items():
         sampling = make_sampling(type(objective), name, False, {"temperature": 0.8, "top_k": 50, **choice})

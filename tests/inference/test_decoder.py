@@ -76,7 +76,9 @@ def test_sequences_that_join_and_leave_get_the_tokens_that_they_get_alone(name, 
     assert (updates[0].passes, updates[0].finish) == (3, None)
     for update, request in zip(updates[1:], requests[1:], strict=True):
         [alone] = model.generate([request])
-        assert (update.tokens, update.passes, update.finish) == (alone.tokens, alone.passes, "length")
+        assert (update.tokens, update.finish) == (alone.tokens, "length")
+        if options.get("mode") not in ("auto", "speculative"):  # whose drafts suit the room in a pass
+            assert update.passes == alone.passes
     if model.objective.causal:
         assert any(after[0] > before[0] for before, after in cache_sizes)
         assert any(after[1] > before[1] for before, after in cache_sizes)

@@ -35,7 +35,7 @@ BYTES = Tokenizer.train([""], 265)
 
 
 def block_model(shift=True, **options):
-    return random_model("block", shift=shift, block_size=4, **options)
+    return random_model("block", shift=shift, block_size=4, draft_head=False, **options)
 
 
 @torch.no_grad()
@@ -138,8 +138,8 @@ def test_the_elbo_averages_over_all_orders_within_blocks(shift):
 @torch.no_grad()
 def test_a_uniform_model_has_the_stated_losses(weight):
     rows = ROW.expand(3000, -1)
-    for name, factor in (("block", 1.3), ("diffusion", 1)):
-        model = random_model(name, loss_weight=weight, shift=True)
+    for name, factor, options in (("block", 1.3, {"draft_head": False}), ("diffusion", 1, {})):
+        model = random_model(name, loss_weight=weight, shift=True, **options)
         model.network.lm_head.weight.data.zero_()
         for batch, times in (
             (model.objective.training_batch(rows, Noise(0, 0, 0, 3000)), factor),
@@ -279,9 +279,9 @@ def test_the_budget_and_the_ar_share_are_in_flops(name):
     assert bool(plan.ar_mix.later_rows) == (name != "block")
 
 
-@pytest.mark.parametrize("name", ["diffusion", "block"])
-def test_every_input_token_is_counted(small, name):
-    run = tiny_run(f"--objective={name}", "--recipe=best", "--window-pattern=L")
+@pytest.mark.parametrize("flags", ["--objective=diffusion --recipe=best", "--objective=block --no-draft-head"])
+def test_every_input_token_is_counted(small, flags):
+    run = tiny_run(*flags.split(), "--window-pattern=L")
     fed = []
     loss = run.model.loss
     run.model.loss = lambda batch: fed.append(batch) or loss(batch)
