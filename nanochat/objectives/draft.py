@@ -106,7 +106,7 @@ def head_states(network: GPT, hidden: Tensor, blocks: DraftBlocks) -> Tensor:
     has_masks = to_device(blocks.slots[:, 0] != blocks.predictors[:, 0], hidden.device)  # (N,)
     slots = torch.where(has_masks[:, None, None], _at(hidden, blocks.slots), state[:, None])  # (N, K-1, C)
     previous_tokens = to_device(blocks.tokens[:, :-1].clamp_min(0), hidden.device)
-    embedded = norm(network.transformer.wte(previous_tokens))  # (N, K-1, C)
+    embedded = norm(network.transformer.wte(previous_tokens).detach())  # (N, K-1, C)
     states = []
     for slot, previous in zip(slots.unbind(1), embedded.unbind(1), strict=True):
         state = network.draft_head(slot, previous, state)
@@ -114,17 +114,25 @@ def head_states(network: GPT, hidden: Tensor, blocks: DraftBlocks) -> Tensor:
     return torch.stack(states, dim=1)
 
 
+def _teacher(hidden: Tensor, blocks: DraftBlocks) -> tuple[Tensor, Tensor]:
+    """The clean stream's (N, K-1, C) states for the head's tokens, and their (N, K-1) weights on the host."""
+    return _at(hidden.detach(), blocks.predictors[:, 1:]), HEAD_WEIGHT * (blocks.tokens[:, 1:] != IGNORE)
+
+
+def state_loss(states: Tensor, hidden: Tensor, blocks: DraftBlocks) -> Tensor:
+    """The weighted sum of the mean squared errors of `head_states`."""
+    teacher, weights = _teacher(hidden, blocks)
+    squared_errors = (states.float() - teacher.float()).square().mean(-1)  # (N, K-1)
+    return STATE_WEIGHT * (to_device(weights, hidden.device) * squared_errors).sum()
+
+
 def distillation_loss(network: GPT, hidden: Tensor, batch: Batch) -> Tensor:
     """The head's part of a training batch's summed loss."""
     assert batch.draft_blocks
-    blocks = batch.draft_blocks
-    states = head_states(network, hidden, blocks)
-    teacher = _at(hidden.detach(), blocks.predictors[:, 1:])  # (N, K-1, C)
-    weights = HEAD_WEIGHT * (blocks.tokens[:, 1:] != IGNORE)  # (N, K-1)
-    squared_errors = (states.float() - teacher.float()).square().mean(-1)
-    state_loss = (to_device(weights, hidden.device) * squared_errors).sum()
+    states = head_states(network, hidden, batch.draft_blocks)
+    teacher, weights = _teacher(hidden, batch.draft_blocks)
     cross_entropy = weighted_cross_entropy(network, states, teacher, weights, batch_positions=batch.inputs.numel())
-    return cross_entropy + STATE_WEIGHT * state_loss
+    return cross_entropy + state_loss(states, hidden, batch.draft_blocks)
 
 
 class ParallelStream(Autoregressive):

@@ -22,8 +22,10 @@ from nanochat.evals import chat
 from nanochat.inference.sampling import SamplingParams, candidates
 from nanochat.inference.scoring import Scoring, ScoringRequest, Span
 from nanochat.inference.sequence import Update
+from nanochat.objectives.batch import Batch
 from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.protocol import RowFlops
+from nanochat.train import head_upkeep
 from nanochat.train.chat_settings import RlSettings, SftSettings
 from nanochat.train.finetuning import handed_down, inherit, origin, out_tag, start_from
 from nanochat.train.loop import is_due
@@ -50,6 +52,13 @@ class PolicyBatch(NamedTuple):
     requests: list[ScoringRequest]
     weights: list[np.ndarray]  # for each request's targets
     n_tokens: int  # that were drawn
+    for_head: Batch | None = None  # the same replies, if the network has a draft head
+
+
+def reply_of(sample: Update) -> head_upkeep.Reply:
+    """Its tokens with the one that ended it, and which of them were drawn. The calculator's output was not."""
+    tokens = sample.tokens if sample.end is None else [*sample.tokens, sample.end]
+    return tokens, ~np.isin(range(len(tokens)), sample.forced)
 
 
 def weighted_requests(
@@ -60,8 +69,7 @@ def weighted_requests(
     AR needs one request for a reply, and masked diffusion one for each token. Of more than `limit` requests, a random
     `limit` stand for all, with weights that keep the gradient's mean.
     """
-    tokens = sample.tokens if sample.end is None else [*sample.tokens, sample.end]
-    was_drawn = ~np.isin(range(len(tokens)), sample.forced)  # the calculator's output was not
+    tokens, was_drawn = reply_of(sample)
     span = Span(np.array(prompt + tokens), len(prompt))
     requests = list(policy.objective.scoring_requests(span, Scoring("chain")))
     ends = np.cumsum([len(request.targets) for request in requests])
@@ -87,13 +95,15 @@ class Policy:
         for indices in self.backend.batches(batch.requests):
             requests = [batch.requests[i] for i in indices]
             weights = [batch.weights[i] for i in indices]
-            n_tokens = 0 if parts else batch.n_tokens  # the batch's tokens count once
-            parts.append(PolicyBatch(requests, weights, n_tokens))
+            if parts:
+                parts.append(PolicyBatch(requests, weights, n_tokens=0))
+            else:  # what belongs to the whole batch goes with its first part
+                parts.append(batch._replace(requests=requests, weights=weights))
         return parts
 
     def loss(self, batch: PolicyBatch) -> Tensor:
         device = self.network.device
-        total = torch.zeros((), device=device)
+        total = head_upkeep.loss(self.network, batch.for_head) if batch.for_head else torch.zeros((), device=device)
         for indices, logits in self.backend.logits(batch.requests):  # logits: (n, V)
             targets = torch.from_numpy(np.concatenate([batch.requests[i].targets for i in indices])).to(device)
             weights = torch.from_numpy(np.concatenate([batch.weights[i] for i in indices])).float().to(device)
@@ -194,7 +204,8 @@ class Reinforcement:
         rollouts = self._answer(self.train_task, numbers, settings.num_samples, sampling)
         micro_batches = []
         for number, answers in zip(numbers, rollouts, strict=True):
-            micro_batches += self.policy.micro_batches(self._policy_batch(number, answers))
+            batch = self._policy_batch(number, answers)._replace(for_head=self._head_batch(number, answers))
+            micro_batches += self.policy.micro_batches(batch)
         steps_per_epoch = len(self.train_task.problems) // settings.examples_per_step
         return StepData(
             micro_batches,
@@ -240,6 +251,13 @@ class Reinforcement:
         if not advantages.any():  # there is nothing to learn, but one pass of weight 0 gives every weight a gradient
             return PolicyBatch(requests[:1], weights[:1], n_tokens)
         return PolicyBatch(requests, weights, n_tokens)
+
+    def _head_batch(self, number: int, answers: chat.Answers) -> Batch | None:
+        if self.setup.model.network.draft_head is None:
+            return None
+        rng = np.random.default_rng([self.settings.seed, number, 1])
+        replies = [reply_of(sample) for sample in answers.samples[: self.settings.device_batch_size]]
+        return head_upkeep.make_batch(self.setup.model.objective, self.setup.tokenizer, answers.prompt, replies, rng)
 
     def _rollout_metrics(self, step: int, rollouts: list[chat.Answers]) -> RolloutMetrics:
         replies = []  # (reward, length) of each

@@ -14,7 +14,7 @@ from nanochat.checkpoint import catalog
 from nanochat.evals import chat
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.sequence import GenerationRequest, Tool, Update
-from nanochat.train.reinforcement import Policy, weighted_requests
+from nanochat.train.reinforcement import Policy, Reinforcement, weighted_requests
 from scripts import chat_rl
 from tasks import graded
 
@@ -101,3 +101,21 @@ def test_rl_raises_its_reward_and_resumes_bit_for_bit(chatty, tmp_path, monkeypa
     chat_rl.main([*flags, "--resume"])
     assert rewards() == unbroken_rewards
     assert catalog.find(f"rl/{tag}").digest == unbroken_weights
+
+
+def test_the_draft_head_follows_the_policy_and_does_not_change_it(chatty, tmp_path, monkeypatch):
+    questions = tmp_path / "q.jsonl"
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "1"}]
+    questions.write_text(json.dumps({"messages": messages}))
+    flags = ["-g", "block-d2", f"--data={questions}", f"--val-data={questions}", "--examples-per-step=1"]
+    flags += ["--num-epochs=3", "--max-new-tokens=12", "--top-k=0", "--eval-every=-1", "--overwrite"]
+    monkeypatch.setattr(graded, "is_same_answer", lambda right_reply, reply: len(reply) % 2 == 0)
+
+    chat_rl.main(flags)
+    with_upkeep = {name: weight.clone() for name, weight in catalog.find("rl/block-d2").weights().items()}
+    monkeypatch.setattr(Reinforcement, "_head_batch", lambda *arguments: None)
+    chat_rl.main(flags)
+    without = catalog.find("rl/block-d2").weights()
+    differing = {name for name in without if not without[name].equal(with_upkeep[name])}
+    assert differing == {name for name in without if name.startswith("draft_head.")} != set()
+    assert not without["lm_head.weight"].equal(catalog.find("sft/block-d2").weights()["lm_head.weight"])
