@@ -4,7 +4,9 @@ torchrun --standalone --nproc-per-node=8 -m scripts.chat_eval -- -i sft -g diffu
 python -m scripts.chat_eval -i sft --objective diffusion -a "GSM8K|MMLU" -x 100 --order left-to-right
 """
 
+import argparse
 from pathlib import Path
+from typing import Any
 
 from nanochat import options
 from nanochat.checkpoint import catalog
@@ -23,6 +25,7 @@ def build_parser() -> Parser:
     parser = Parser("chat_eval", __doc__)
     default = ChatSettings()
     options.add_model_flags(parser, "sft", temperature=DEFAULT_SAMPLING["temperature"])
+    parser.set_defaults(temperature=None)  # it depends on --num-samples
     options.add_order_flags(parser)
     add = parser.add_argument
     add("-a", "--task-name", metavar="A|B", help=f"by default {'|'.join(chat.CHATCORE)}")
@@ -33,7 +36,7 @@ def build_parser() -> Parser:
         "--num-samples",
         type=positive,
         default=default.n_samples,
-        help="replies a problem; any that is right counts",
+        help="replies a problem; any that is right counts. With several, the default temperature is 1 and not 0",
     )
     add("-b", "--batch-size", type=positive, default=default.batch_size, help="replies at once")
     add("-x", "--max-problems", type=positive, help="of each task; by default all")
@@ -43,12 +46,20 @@ def build_parser() -> Parser:
     return parser
 
 
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    """At temperature 0 a problem's replies would be copies of one, and pass@k would be pass@1."""
+    chosen = options.sampling_options(args)
+    if args.temperature is None:
+        chosen["temperature"] = 1.0 if args.num_samples > 1 else DEFAULT_SAMPLING["temperature"]
+    return chosen
+
+
 @command
 def main(argv: list[str] | None) -> None:
     """Under torchrun the ranks divide the problems, and rank 0 reports."""
     args = build_parser().parse(argv)
     settings = ChatSettings(
-        sampling_options=options.sampling_options(args),
+        sampling_options=sampling_options(args),
         max_tokens=args.max_new_tokens,
         n_samples=args.num_samples,
         batch_size=args.batch_size,

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
 from nanochat.common.errors import UserError
@@ -53,8 +54,17 @@ def is_same_answer(right_reply: str, reply: str) -> bool:
     mark = FINAL_MARK.search(right_reply)
     if mark:
         number = mark[1].replace(",", "")
-        return gsm8k.has_number(number, NUMBERED_HEADING.sub("", reply))
+        written = gsm8k.marked_number(NUMBERED_HEADING.sub("", reply))
+        return written is not None and _value(written) == _value(number)
     return reply.split() == right_reply.split()
+
+
+def _value(number: str) -> Decimal | str:
+    """So that 2.50 is 2.5. What is no number, such as 1.2.3, stays text."""
+    try:
+        return Decimal(number)
+    except InvalidOperation:
+        return number
 
 
 def read_questions(file: str, notes: list[str] | None = None) -> list[Question]:

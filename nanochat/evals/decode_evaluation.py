@@ -46,6 +46,14 @@ def evaluate(
     engines = _load(checkpoints, settings, runtime)
     judge = engines[settings.judge] if settings.judge else None
 
+    # A config that a model refuses must stop the command before any work.
+    shared = {"temperature": settings.temperature, "top_k": settings.top_k, "seed": settings.seed}
+    samplings = {
+        tag: [(options, engine.sampling(**shared, **options)) for options in _configs_for(engine, settings.configs)]
+        for tag, engine in engines.items()
+        if tag in settings.tags
+    }
+
     # The baseline, and each model's requests, as yet with default sampling parameters.
     if judge:
         real = generation.real_texts(judge, questions, settings.n_judged, settings.max_tokens)
@@ -62,10 +70,7 @@ def evaluate(
 
     for tag in settings.tags:
         engine = engines[tag]
-        for options in _configs_for(engine, settings.configs):
-            sampling = engine.sampling(
-                temperature=settings.temperature, top_k=settings.top_k, seed=settings.seed, **options
-            )
+        for options, sampling in samplings[tag]:
             configured = [replace(request, sampling=sampling) for request in requests[tag]]
             if judge:
                 result = generation.write_for_judge(engine, judge, configured, batch_size)

@@ -90,6 +90,14 @@ def _try_to_write_json(path: Path, value: object) -> None:
     try_to_write(path, json.dumps(value, indent=2) + "\n")
 
 
+def _read_json(path: Path) -> Any:
+    """None for a file that is missing or damaged, as a copy that was cut short is. Its result is computed again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
 class Cost(TypedDict, total=False):
     """What computing a result took, if its maker says."""
 
@@ -104,10 +112,8 @@ class SavedResult(Generic[T]):
         self.key = {**key, "code": code_digest(), "device": runtime.device.type, "dtype": str(runtime.dtype)}
         self.runtime = runtime
         self.path = base_dir() / "base_eval" / "results" / f"{json_digest(self.key)[:24]}.json"
-        contents = {}
-        if runtime.rank == 0 and self.path.exists():
-            contents = json.loads(self.path.read_bytes())
-        contents = runtime.gather(contents)[0]
+        found = _read_json(self.path) if runtime.rank == 0 and self.path.exists() else None
+        contents = runtime.gather(found)[0] or {}
         self.value: T | None = contents.get("value")  # None until it has been computed
         self.cost: Cost = contents.get("cost", {})
 
@@ -142,10 +148,10 @@ class PartialResults:
         self.folder = whole.path.with_suffix(".partial")
 
         # Ranks on other machines may see other files.
-        visible_files = {path.name: json.loads(path.read_bytes()) for path in self.folder.glob("*.json")}
+        visible_files = {path.name: _read_json(path) for path in self.folder.glob("*.json")}
         files: dict[str, PartialFile] = {}
         for rank_files in self.runtime.gather(visible_files):
-            files |= rank_files
+            files |= {name: part for name, part in rank_files.items() if part}
 
         # These three are from earlier runs only.
         self.done: dict[int, ItemResult] = {}
@@ -205,4 +211,4 @@ def recorded(identity: str, kind: str) -> list[Any]:
     """What the present code has recorded, oldest first: each a BaseResult, a ChatResult or a RecordedDecoding."""
     paths = _scores_dir(identity).glob(f"{kind}-{code_digest()[:12]}-*.json")
     oldest_first = sorted(paths, key=lambda path: path.stat().st_mtime)
-    return [json.loads(path.read_bytes()) for path in oldest_first]
+    return [result for result in map(_read_json, oldest_first) if result]
