@@ -57,6 +57,7 @@ def pretraining_stage(setup: SpeedrunSetup, model: PlannedModel, bench_home: Pat
         seconds = plan.flops / json.loads(benchmark.read_bytes())["budget_flops_a_second"]
         detail += f", about {units.duration(seconds)} by bench"
     left = 1 - steps_done / plan.steps
+    best_copies = training_stages.best_copies_bytes(estimator, settings.eval_every)
     permanent = training_stages.permanent_saves(settings, steps_done, plan.steps)
     work = [
         costs.starting(setup.machine, compiles),
@@ -74,7 +75,7 @@ def pretraining_stage(setup: SpeedrunSetup, model: PlannedModel, bench_home: Pat
         work=work,
         memory=setup.machine.training_bytes(plan, setup.ranks),
         disk=permanent * estimator.checkpoint_bytes,
-        temporary_disk=training_stages.ROLLING_CHECKPOINTS * estimator.checkpoint_bytes,
+        temporary_disk=training_stages.ROLLING_CHECKPOINTS * estimator.checkpoint_bytes + best_copies,
         freed_disk=training_stages.rolling_bytes(saved),
         rehearsal_flags=_pretraining_rehearsal_flags(setup, model, steps, compiles),
         training=TrainingRun("base", model.tag, compiles, estimator.checkpoint_bytes, steps),

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from nanochat.checkpoint import checkpoint
+from nanochat.checkpoint import catalog, checkpoint
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.common import timings
 from nanochat.common.errors import UserError
@@ -117,8 +117,9 @@ def _scratch_base_dir(schedule: StageSchedule) -> Iterator[None]:
     scratch.mkdir()
     try:
         # A model that the config converts is an input too, unless this run makes it.
-        parents = {model.plan.settings.init_from for model in schedule.setup.models} - set(schedule.setup.tags)
-        names = [*INPUTS, *(f"{checkpoint.root_dir('base').name}/{tag}" for tag in parents if tag)]
+        named = [model.plan.settings.init_from for model in schedule.setup.models]
+        parents = {catalog.split_name(name)[0] for name in named if name} - set(schedule.setup.tags)
+        names = [*INPUTS, *(f"{checkpoint.root_dir('base').name}/{tag}" for tag in parents)]
         for name in [name for name in names if (real / name).exists()]:
             (scratch / name).parent.mkdir(exist_ok=True)
             (scratch / name).symlink_to(real / name)

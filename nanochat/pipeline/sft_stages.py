@@ -83,6 +83,7 @@ def sft_stage(setup: SpeedrunSetup, model: PlannedModel, epoch_steps: int | None
 
     validations = max(1, costs.times_due(settings.eval_every, steps_done - 1, steps))
     validation_tokens = min(settings.eval_tokens, _validation_tokens(setup, model, val_size, length))
+    best_copies = training_stages.best_copies_bytes(estimator, settings.eval_every)
     permanent = training_stages.permanent_saves(settings, steps_done, steps)
     work = [
         costs.starting(setup.machine, compiles),
@@ -102,7 +103,7 @@ def sft_stage(setup: SpeedrunSetup, model: PlannedModel, epoch_steps: int | None
         work=work,
         memory=setup.machine.training_bytes(shape, setup.ranks),
         disk=permanent * estimator.checkpoint_bytes,
-        temporary_disk=training_stages.ROLLING_CHECKPOINTS * estimator.checkpoint_bytes,
+        temporary_disk=training_stages.ROLLING_CHECKPOINTS * estimator.checkpoint_bytes + best_copies,
         freed_disk=training_stages.rolling_bytes(saved),
         rehearsal_flags=_rehearsal_flags(setup, settings, shape, rehearsed, compiles),
         training=TrainingRun("sft", model.tag, compiles, estimator.checkpoint_bytes, rehearsed),

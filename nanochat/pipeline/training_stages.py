@@ -15,6 +15,7 @@ REHEARSED_SECONDS = 20  # of steps, within these limits on their number
 FEWEST_REHEARSED_STEPS = 12  # several of them compile, which must not decide the median
 MOST_REHEARSED_STEPS = 40
 ROLLING_CHECKPOINTS = 2  # are on disk while the next checkpoint is written
+BEST_COPIES = 3  # of the weights, at the most, in a run that validates.
 
 
 def check_common_settings(settings: CommonSettings, machine: Machine) -> None:
@@ -73,6 +74,10 @@ def rolling_bytes(saved: Checkpoint | None) -> int:
         if each.is_whole() and each.meta.get("passing"):
             size += sum(path.stat().st_size for path in [each.model_path, *each.optimizer_paths()] if path.exists())
     return size
+
+
+def best_copies_bytes(estimator: Estimator, eval_every: int) -> float:
+    return BEST_COPIES * estimator.weight_bytes if eval_every > 0 else 0.0
 
 
 def permanent_saves(settings: CommonSettings, steps_done: int, steps: int) -> int:

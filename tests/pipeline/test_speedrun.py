@@ -59,8 +59,8 @@ def test_the_budget_of_a_node_is_made_without_one(budget, base, capsys):
     steps_alone = make_plan(settings_of("--config=node"), 32768).flops / (0.48 * 8 * 989e12) / 3600
     assert steps_alone < stage_of(whole, "Pretrain d24")["hours"] < 1.25 * steps_alone
     assert whole["download_gb"] == pytest.approx(341 * 0.1 + 1, abs=0.2)
-    # The shards, four final checkpoints of 10 GB and two rolling ones, the chat data and the compiler's cache.
-    assert whole["disk_gb"] == pytest.approx(34 + 40 + 20 + 2 + 2, abs=1)
+    # The shards, four final checkpoints of 10 GB, two rolling ones, three best copies, chat data and compiled code.
+    assert whole["disk_gb"] == pytest.approx(34 + 40 + 20 + 13 + 2 + 2, abs=1)
     assert budget(*NODE, "--gpu=A100", "--nproc=1")["hours"] > 20 * whole["hours"]
     assert budget(*NODE, "--rl")["disk_gb"] > whole["disk_gb"] + 2 * 7 * 10  # RL keeps every 60th step
 
