@@ -210,23 +210,11 @@ class Settings(CommonSettings):
         return super().to_json() | not_given | self.options
 
     def differences(self, saved: Mapping[str, Any]) -> list[str]:
-        if "short_share" not in saved:
-            saved = {**saved, **self._spelled_out_old_defaults(saved)}
         changes = super().differences(saved)
         for name in objective_options():
             if saved.get(name) != self.options.get(name):
                 changes.append(describe_change(name, saved.get(name), self.options.get(name)))
         return changes
-
-    def _spelled_out_old_defaults(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """A run from before short rows had none, and no shift but its recipe's. To say so by flags changes nothing."""
-        same: dict[str, Any] = {}
-        if self.short_share == 0:
-            same["short_share"] = self.short_share
-        recipe = OBJECTIVES[self.objective].named_recipe(self.recipe)
-        if saved.get("shift") is None and self.options.get("shift") == getattr(recipe, "shift", None):
-            same["shift"] = self.options.get("shift")
-        return same
 
     def changes_since(self, begun: CheckpointMeta) -> list[str]:
         """The recipe and the short rows count by what they resolve to, so to spell out a default changes nothing."""
