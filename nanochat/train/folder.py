@@ -12,9 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from nanochat.checkpoint import best, catalog
+from nanochat.checkpoint import best, catalog, runs
 from nanochat.checkpoint.checkpoint import Checkpoint, root_dir, saved_steps
 from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime
@@ -66,11 +64,7 @@ def claim(folder: Path, steps_seen: list[int]) -> Iterator[None]:
     """Lock the folder for one run. `steps_seen` are the saved steps that this run's checks went by."""
     folder.mkdir(parents=True, exist_ok=True)
     busy = UserError(f"Another run is writing to {folder}. Wait for it, or save this one under another tag.")
-    try:
-        lock = FileLock(folder / "run.lock").acquire(blocking=False)
-    except Timeout as error:
-        raise busy from error
-    with lock:
+    with runs.locked(folder, busy):
         if saved_steps(folder) != steps_seen:
             raise busy
         for path in folder.iterdir():

@@ -15,8 +15,10 @@ from nanochat.checkpoint import best, checkpoint
 from nanochat.checkpoint.best import BestCopy
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.checkpoint.meta import CheckpointMeta, Kernels, LoopState
+from nanochat.checkpoint.runs import RunStart
 from nanochat.common import provenance, timings, units
 from nanochat.common.errors import Stopped, UserError
+from nanochat.common.files import write_json
 from nanochat.common.runtime import Interrupted
 from nanochat.evals import bpb
 from nanochat.model import backends, speedups
@@ -135,6 +137,7 @@ class Trainer:
             if runtime.rank == 0:  # until its first checkpoint, nothing else shows that a run has taken the tag
                 stack.enter_context(folder.claim(self.folder, self.steps_seen))
             folder.check_shared(self.folder, runtime)  # and every rank has passed its checks before anything is deleted
+            start = self._start_meta()
             log = None
             if runtime.rank == 0:
                 log = MetricsLog(self.folder, self.stage.setup.source, self.step, self.settings)
@@ -142,6 +145,7 @@ class Trainer:
                 if self.settings.overwrite:
                     folder.delete_after(self.folder, self.step)
                 folder.delete_best_after(self.folder, self.step)
+                write_json(RunStart(self.folder, self.step).meta_path, start)
             upcoming = stack.enter_context(closing(prefetched(self.stage, self.step)))
             stack.enter_context(runtime.stop.on_signals())
             stack.enter_context(garbage.no_full_collections())
@@ -282,6 +286,15 @@ class Trainer:
         )
         return meta
 
+    def _start_meta(self) -> CheckpointMeta:
+        """What `models` shows of a run that has no checkpoint yet."""
+        return self._meta(permanent=False) | CheckpointMeta(
+            step=self.step,
+            steps=self.stage.setup.steps,
+            model_config=self.model.network.config.to_json(),
+            recipe=self.model.objective.recipe.to_json(),
+        )
+
     def _save(self, permanent: bool) -> None:
         """A checkpoint that is not permanent is a rolling one, which later checkpoints replace."""
         runtime = self.runtime
@@ -345,7 +358,7 @@ def heading(setup: Setup) -> str:
     tokens = f"up to {setup.batch_size}" if setup.on_policy else f"{setup.batch_size}"
     flops = f", {setup.flops:.2e} FLOPs" if setup.flops else ""
     return (
-        f"{setup.tag}: {setup.model.objective.title}; {config.n_layer} layers x {config.n_embd}, "
+        f"{setup.tag}: {setup.title or setup.model.objective.title}; {config.n_layer} layers x {config.n_embd}, "
         f"{units.count(n_parameters)} parameters, context {config.sequence_len}, vocabulary {config.vocab_size}\n"
         f"{steps} of {tokens} tokens{flops}, on {runtime.world_size} x {runtime.device_name} in {runtime.dtype}"
     )

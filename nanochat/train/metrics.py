@@ -8,10 +8,13 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from nanochat.checkpoint.meta import UserConfig
 from nanochat.common.errors import UserError
-from nanochat.common.files import write_json, write_text
+from nanochat.common.files import write_json, write_jsonl
 from nanochat.train.settings import CommonSettings
 
 # A step's line is made of the four records below, in their order. The last line has only the first two.
+
+LogLine = dict[str, Any]
+LOG_FILE = "metrics.jsonl"
 
 # Where the run stands before the update.
 Standing = TypedDict(
@@ -74,7 +77,7 @@ class MetricsLog:
     """Only rank 0 has one."""
 
     def __init__(self, folder: Path, source: str, first_step: int, settings: CommonSettings):
-        self.path = folder / "metrics.jsonl"
+        self.path = folder / LOG_FILE
         self.project = WANDB_PROJECTS[source]
         self.sent_path = folder / "wandb.json"
         project = os.environ.get("WANDB_PROJECT") or self.project.name
@@ -86,9 +89,10 @@ class MetricsLog:
                 self.sent["id"] = earlier["id"]
                 self.sent["step"] = earlier["step"]
         self.wandb = None if settings.run == "dummy" else _start_wandb(project, self.sent["id"], settings)
-        _keep_lines_before(self.path, first_step)
+        earlier_lines = read_log(folder) if first_step > 0 else []
+        write_jsonl(self.path, [line for line in earlier_lines if line["step"] < first_step])
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: LogLine) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
         step = line["step"]
@@ -110,11 +114,13 @@ def _repeats_steps(earlier: WandbState, settings: CommonSettings) -> bool:
     return settings.resume  # which refuses any change
 
 
-def _keep_lines_before(path: Path, step: int) -> None:
-    lines = []
-    if step > 0 and path.exists():
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1]  # a last line with no newline was cut short
-    write_text(path, "".join(line + "\n" for line in lines if json.loads(line)["step"] < step))
+def read_log(folder: Path) -> list[LogLine]:
+    """Of a run that may be writing it, or may have none."""
+    path = folder / LOG_FILE
+    if not path.exists():
+        return []
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1]  # a last line with no newline was cut short
+    return [json.loads(line) for line in lines]
 
 
 def _start_wandb(project: str, run_id: str, settings: CommonSettings) -> Any:

@@ -12,6 +12,7 @@ from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime
 from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
+from nanochat.evals.evaluated_model import with_short_rows
 from nanochat.model.gpt import GPT
 from nanochat.objectives.ar import Autoregressive
 from nanochat.objectives.language_model import LanguageModel
@@ -81,6 +82,7 @@ class Pretraining:
             flops=plan.flops,
             resume_from=saved,
             data_state=self.loader.state(),
+            title=with_short_rows(model.objective.title, float(plan.short_rows.share)),
             fp8_recipe=settings.fp8_recipe if settings.fp8 else None,
         )
 

@@ -36,6 +36,7 @@ class Setup:
     resume_from: Checkpoint | None  # the model and the loader are restored already, and the trainer does the rest
     data_state: DataState  # before the first step
 
+    title: str | None = None  # of the method, if it says more than the objective's own
     lr_scale: float = 1.0  # of all learning rates
     optimizer_from: Checkpoint | None = None  # another run, whose moments this one starts with
     fp8_recipe: str | None = None
