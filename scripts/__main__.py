@@ -13,6 +13,8 @@ COMMANDS = {
     "tok_train": "train the tokenizer",
     "tok_eval": "measure the tokenizer's compression",
     "base_train": "pretrain a model",
+    "overfit": "check that an objective can learn one passage by heart",
+    "models": "list the runs, plot their curves, or delete one",
     "base_eval": "evaluate one model",
     "compare": "print the table of several models",
     "chat_sft": "fine-tune a base model on conversations",
