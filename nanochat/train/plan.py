@@ -162,6 +162,7 @@ class Plan:
         config = self.config
         # Weights, gradients and the optimizer's stacked copy of them; and a rank's shard of the moments.
         matrix_bytes = 4 * config.scaling_params * (3 + 1 / world_size)
+        matrix_bytes += 4 * config.draft_head_params * 4  # every rank has all of its moments
         embedding_entry_bytes = 4 if fp16 else entry_bytes
         embedding_bytes = embedding_entry_bytes * config.embedding_params * (2 + 2 / world_size)
 
