@@ -34,7 +34,8 @@ ROWS = torch.randint(VOCABULARY, (4, 513), generator=torch.Generator().manual_se
 def wide_model(name, where, length=512):
     """Two layers of two heads, the first with a window. Every weight is random, and the same on any device."""
     kind = OBJECTIVES[name]
-    config = GPTConfig(length, VOCABULARY, 2, 2, 2, 2 * HEAD_DIM, "S", kind.extra_tokens)
+    shape = GPTConfig(length, VOCABULARY, 2, 2, 2, 2 * HEAD_DIM, "S")
+    config = kind.network_config(shape, kind.recipes["plain"])
     network = GPT(config, where.device, where.dtype)
     rng = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -151,8 +152,9 @@ def test_fp8_follows_bf16(name):
     assert 0 < (rounded - exact).norm() < 0.15 * exact.norm()  # emulated on a CPU, 0.07 to 0.09
 
 
-def test_graphs_give_the_tokens_of_plain_passes(name, monkeypatch):
-    sampling = SamplingParams(mode="speculative")
+@pytest.mark.parametrize("mode", ["speculative", "parallel"])
+def test_graphs_give_the_tokens_of_plain_passes(name, mode, monkeypatch):
+    sampling = SamplingParams(0.8, top_k=50, mode=mode)
     requests = [GenerationRequest(ROWS[0, :length].tolist(), 20 + length % 7, sampling) for length in (3, 100, 245)]
     graphed = wide_model(name, Runtime(CUDA), 256)
     results = [[update.tokens for update in graphed.generate(requests)] for _ in range(2)]
