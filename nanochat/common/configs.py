@@ -15,6 +15,7 @@ COMPARE_ONLY = ("only", "chat-tasks")  # keys of [compare] that are not for base
 PRESET_DIR = Path(__file__).parents[1] / "presets"
 TABLES = (
     "speedrun",
+    "sweep",
     "dataset",
     "data_import",
     "tok_train",
