@@ -122,7 +122,8 @@ def test_an_unknown_objective_is_refused_on_resuming_too(small):
     ("flags", "version"),
     [
         ("--objective=ar", 1),
-        ("--objective=block", 1),
+        ("--objective=block", 2),
+        ("--objective=block --no-draft-head --fim-share=0", 1),
         ("--objective=diffusion --recipe=best", 1),
         ("--objective=diffusion --noise-schedule=linear", 1),
         ("--objective=diffusion --noise-schedule=cosine", 2),
@@ -138,7 +139,7 @@ def test_a_file_has_the_oldest_format_that_holds_its_recipe(small, tmp_path, fla
         release_reads_it = meta["recipe"].keys() <= {"loss_weight", "shift", "ar_share", "t_margin", "block_size"}
         assert (meta["format_version"], release_reads_it) == (version, version == 1)
         recipe = each.load(CPU).objective.recipe
-        assert getattr(recipe, "noise_schedule", "linear") == ("cosine" if version == 2 else "linear")
+        assert getattr(recipe, "noise_schedule", "linear") == ("cosine" if "cosine" in flags else "linear")
 
 
 def test_two_runs_cannot_share_a_tag(small):

@@ -27,7 +27,7 @@ def test_an_export_stands_alone(chatty, tmp_path, monkeypatch, tag, capsys):
         export.main(["-g", tag, f"--out={out}"])
 
     assert {path.suffix for path in out.iterdir()} == {".json", ".md", ".safetensors"}
-    assert read_json(out / "config.json")["format_version"] == 1
+    assert read_json(out / "config.json")["format_version"] == (2 if tag == "block-d2" else 1)
     for path in out.iterdir():
         if path.suffix != ".safetensors":
             assert str(tmp_path.parent) not in path.read_text()

@@ -54,7 +54,8 @@ def test_a_run_learns_logs_and_saves(small, name, capsys):
         f"train/{key}" for key in ["loss", "loss_step", "lrm", "dt", "tok_per_sec", "mfu", "epoch"]
     }
     assert lines[40].keys() >= {"core_metric", "centered_results", "total_training_flops", "total_training_time"}
-    assert saved.meta["format_version"] == 1 and 0.05 < saved.meta["epochs"] < 0.2
+    assert saved.meta["format_version"] == (2 if saved.objective == "block" else 1)
+    assert 0.05 < saved.meta["epochs"] < 0.2
     out = capsys.readouterr().out
     assert "The capital of France is" in out and ("≤" in out) == (name != "ar") and "CORE" not in out
 
@@ -177,7 +178,8 @@ def test_training_compiles_whole_and_once(name):
     optimizer = Optimizer(model.network, RATES, CPU)
     for step in range(3):
         one_step(model, optimizer, LossScale(CPU), ROWS, SCHEDULE, step)
-    assert len(graphs) == 2  # the layers, and the output layer with its loss
+    # The layers, and the output layer with its loss. A draft head has one more loss, with its teacher.
+    assert len(graphs) == (3 if name == "block" else 2)
 
 
 def test_the_compiled_optimizer_compiles_once_a_shape_for_any_schedule(monkeypatch):
