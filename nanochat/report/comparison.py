@@ -192,6 +192,10 @@ def _bpb_rows(models: list[BaseResult], reference: str | None) -> list[Row]:
         row("left-to-right bpb", lambda bpb: _estimate(bpb["chain"], bpb["chain_standard_error"])),
         row("the same, 4 tokens a pass", lambda bpb: _estimate(bpb["chain_4"], bpb["chain_4_standard_error"])),
     ]
+    if any("parallel" in model["bpb"] for model in models if "bpb" in model):
+        rows.append(
+            row("exact bpb, one pass a block", lambda bpb: Number(bpb["parallel"]) if "parallel" in bpb else "")
+        )
     if reference and any("difference" in model["bpb"] for model in models if "bpb" in model):
         rows.append(row(f"left-to-right − {reference}", lambda bpb: _difference(bpb) if "difference" in bpb else ""))
     if any(model["bpb"]["causal_share"] for model in models if "bpb" in model):

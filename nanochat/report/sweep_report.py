@@ -88,7 +88,7 @@ def _cells(study: Study, configuration: Configuration) -> dict[str, Cell]:
         "range": range_cell(figures),
         "− reference": Number(gap.value, "+.4f", margin=gap.margin) if gap else "",
         "validation": mean_cell(configuration.scores(VALIDATION), mark=bound),
-        "a pass a block": mean_cell(parallel),
+        "parallel": mean_cell(parallel),
         _core_name(study): mean_cell(core),
     }
 
@@ -119,6 +119,8 @@ def _notes(study: Study, header: list[str]) -> list[str]:
             f"The reference is {' or '.join(references)}, at the same budget. ± is a 95% interval for the seeds and "
             "the positions together. If either side has one seed, it is for the positions alone."
         )
+    if "parallel" in header:
+        notes.append("Parallel is the exact bpb of a draft head, which writes a block in one pass.")
     if "best at" in header:
         notes.append(
             "A run is scored at its best validation. Where that was before the end, `best at` says how far into the "

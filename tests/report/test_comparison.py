@@ -135,3 +135,10 @@ def test_a_baseline_has_no_speed_in_the_decoding_tables():
         "the real text": ["", "", "9.0 ± 1.0", "3.00", "8.0"],
         "model": ["2.00", "30", "9.0 ± 1.0", "3.00", "8.0"],
     }
+
+
+def test_only_a_model_with_a_draft_head_has_a_figure_at_one_pass_a_block():
+    results = {"ar": base_result(bpb=bpb(1.0))}
+    assert "one pass a block" not in comparison.make_table(results).text()
+    results["block"] = base_result(bpb=bpb(1.1) | {"parallel": 1.25})
+    assert "| exact bpb, one pass a block |  |  | 1.2500 |" in comparison.make_table(results).markdown()
