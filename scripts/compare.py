@@ -24,7 +24,7 @@ from nanochat.evals.chat_evaluation import ChatSettings
 from nanochat.evals.evaluation import Evaluation
 from nanochat.evals.results import BaseResult, ChatResult
 from nanochat.evals.settings import EvalSettings, add_flags
-from nanochat.report import chat_table, comparison, html_report
+from nanochat.report import chat_table, comparison, html_report, overfitting, seeds
 from nanochat.report.table import Table
 from tasks import graded
 
@@ -167,6 +167,7 @@ def write_report(
 def main(argv: list[str] | None) -> None:
     """Whatever may be refused or must be downloaded comes first, so that it cannot fail after hours of work."""
     args = build_parser().parse(argv)
+    args.tags = overfitting.with_best_steps(args.tags)
     checkpoints = find_checkpoints(args)
     with start_runtime(args.device_type) as runtime:
         task_models = models_for_tasks(checkpoints, args, runtime)
@@ -185,6 +186,9 @@ def main(argv: list[str] | None) -> None:
     table = comparison.make_table(base.by_column) if base.by_column else None
     if table:
         write_table(table, stem)
+    seeds_table = seeds.make_table(base.by_column, seeds.origins(checkpoints.values()))
+    if seeds_table:
+        write_table(seeds_table, f"{stem}_seeds")
     if chats:
         write_table(chat_table.make_table(list(chats.items())), f"{stem}_chat")
     if args.json:
