@@ -1,7 +1,7 @@
 """The chat scores of one checkpoint, for chat_eval and compare. The caller hands in the tasks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from nanochat.checkpoint.checkpoint import Checkpoint
@@ -31,6 +31,8 @@ class ChatSettings:
 
     def for_model(self, engine: Engine) -> DecodingConfig:
         sampling = engine.sampling(**self.sampling_options)
+        if sampling.mode == "auto":  # it writes the same tokens, in a number of passes that depends on the batch
+            sampling = replace(sampling, mode="speculative")
         return DecodingConfig(sampling, self.max_tokens, self.n_samples, self.batch_size, self.calculator)
 
 

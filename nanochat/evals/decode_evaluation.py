@@ -15,6 +15,7 @@ from nanochat.evals.results import DecodingResult, RecordedDecoding
 from nanochat.inference.sampling import BLOCK, SamplingParams
 from nanochat.inference.sequence import GenerationRequest
 from nanochat.model import graphs
+from nanochat.objectives.protocol import Objective
 
 DecodingOptions = Mapping[str, Any]  # some fields of SamplingParams: one value of --ways
 SHOWN_DIGITS = 8  # of a digest
@@ -36,7 +37,7 @@ class DecodeSettings:
 
 class DecodeOutcome(NamedTuple):
     results: dict[str, DecodingResult]  # by label: a baseline, and then each model under each of its configs
-    notes: list[str]  # on how to read the speeds
+    notes: list[str]  # on how to read the speeds, and on configs that were left out
 
 
 def evaluate(
@@ -67,6 +68,7 @@ def evaluate(
         items_digest = json_digest(questions)
     all_requests = [request for tag in settings.tags for request in requests[tag]]
     batch_size, notes = _choose_batch_size(settings, all_requests, runtime.device.type)
+    notes += _unheeded_notes([engines[tag] for tag in settings.tags], settings.configs)
 
     for tag in settings.tags:
         engine = engines[tag]
@@ -77,7 +79,7 @@ def evaluate(
             else:
                 result = generation.answer(engine, questions, configured, batch_size)
 
-            words = [f"{name}={value}" for name, value in options.items()]
+            words = _words(options)
             results[" ".join([tag, *words])] = result
             test = _describe_test(settings, checkpoints, len(configured), items_digest)
             recorded = RecordedDecoding(**result, test=test, way=" ".join(words) or "default")
@@ -102,9 +104,22 @@ def _question_requests(engine: Engine, questions: list[Question], max_tokens: in
 
 def _configs_for(engine: Engine, configs: list[DecodingOptions]) -> list[DecodingOptions]:
     """Those whose every option the model heeds, or else only its default."""
-    controls = engine.model.objective.controls
-    heeded = [options for options in configs if all(name in controls for name in options)]
-    return heeded or [{}]
+    return [options for options in configs if heeds(engine.model.objective, options)] or [{}]
+
+
+def heeds(objective: Objective, options: DecodingOptions) -> bool:
+    if "mode" in options and options["mode"] not in objective.modes:
+        return False
+    return all(name in objective.controls for name in options)
+
+
+def _unheeded_notes(engines: list[Engine], configs: list[DecodingOptions]) -> list[str]:
+    unheeded = [options for options in configs if not any(heeds(each.model.objective, options) for each in engines)]
+    return [f"None of these models can decode with {' '.join(_words(options))}." for options in unheeded]
+
+
+def _words(options: DecodingOptions) -> list[str]:
+    return [f"{name}={value}" for name, value in options.items()]
 
 
 def _choose_batch_size(

@@ -10,7 +10,7 @@ from nanochat.common import units
 from nanochat.common.errors import UserError
 from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.evals import bpb, generation, one_pass
+from nanochat.evals import bpb, decode_evaluation, generation, one_pass
 from nanochat.evals.evaluated_model import with_short_rows
 from nanochat.evals.settings import EvalSettings
 from nanochat.inference.scoring import Scoring
@@ -24,7 +24,7 @@ from nanochat.pipeline.stage import Stage, TrainingRun, Work, python, torchrun
 from nanochat.train.loop import will_compile
 from nanochat.train.plan import make_plan
 
-WAYS = ("default", "order=ancestral,steps=4", "order=ancestral,steps=2", "mode=speculative")
+WAYS = ("default", "order=ancestral,steps=4", "order=ancestral,steps=2", "mode=speculative", "mode=parallel")
 JUDGED_TEXTS = 64
 JUDGED_TOKENS = 32
 DECODING_BATCH = 32
@@ -200,6 +200,8 @@ def _scoring(
         if split_tokens:
             work.append(estimator.bpb(2 * split_tokens, length))  # of the train and the val split
             work.append(estimator.left_to_right(settings.chain_positions, split_tokens / length, denoiser))
+    if split_tokens and "parallel" in model.plan.objective.modes:
+        work.append(estimator.bpb(2 * split_tokens, length))  # the draft head's, with its masks and without
     return work
 
 
@@ -217,10 +219,14 @@ def report_stage(setup: SpeedrunSetup, table: Stage) -> Stage:
 # Quality against passes
 
 
-def count_ways(model: PlannedModel, ways: tuple[str, ...]) -> int:
-    """How many of these ways of decoding the model has."""
-    controls = OBJECTIVES[model.objective].controls
-    return sum(way == "default" or way.partition("=")[0] in controls for way in ways)
+def ways_of(models: list[PlannedModel], ways: tuple[str, ...]) -> list[str]:
+    """Those of these ways of decoding that any of the models has."""
+    heeded = []
+    for way in ways:
+        options = {} if way == "default" else dict(pair.split("=") for pair in way.split(","))
+        if any(decode_evaluation.heeds(model.plan.objective, options) for model in models):
+            heeded.append(way)
+    return heeded
 
 
 def judging_stages(setup: SpeedrunSetup) -> list[Stage]:
@@ -230,11 +236,12 @@ def judging_stages(setup: SpeedrunSetup) -> list[Stage]:
         return []
     work = [costs.starting(setup.machine)]
     for model in setup.models:
-        texts = JUDGED_TEXTS * count_ways(model, WAYS)
+        texts = JUDGED_TEXTS * len(ways_of([model], WAYS))
         estimator = setup.estimator(model, ranks=1)
         seconds = estimator.decoding_seconds(texts, generation.PROMPT_TOKENS, JUDGED_TOKENS, DECODING_BATCH)
         work.append(Work("decode", texts, seconds))  # few enough that a rehearsal writes them all
-    flags = ["--judge", judges[0], f"--samples={JUDGED_TEXTS}", f"--max-tokens={JUDGED_TOKENS}", "--ways", *WAYS]
+    flags = ["--judge", judges[0], f"--samples={JUDGED_TEXTS}", f"--max-tokens={JUDGED_TOKENS}"]
+    flags += ["--ways", *ways_of(setup.models, WAYS)]
     stage = Stage(
         "Measure quality against passes",
         command=python("decode_eval", *setup.tags, *flags),

@@ -22,7 +22,7 @@ from nanochat.pipeline.stage import Stage, TrainingRun, Work, python, torchrun
 from nanochat.train import reinforcement
 from nanochat.train.chat_settings import RlSettings
 
-WAYS = ("default", "steps=2", "order=left-to-right", "mode=causal")
+WAYS = ("default", "steps=2", "order=left-to-right", "mode=causal", "mode=speculative", "mode=parallel")
 DEMO_QUESTIONS = 260  # about, in each of its files of questions
 DEMO_REPLY_TOKENS = 16
 REHEARSED_REPLY_TOKENS = 64
@@ -34,11 +34,12 @@ def quiz_stage(setup: SpeedrunSetup, source: str) -> Stage:
     """Every kind of question in the demo's world, for the models of "sft" or of "rl"."""
     work = [costs.starting(setup.machine)]
     for model in setup.models:
-        texts = DEMO_QUESTIONS * base_stages.count_ways(model, WAYS)
+        texts = DEMO_QUESTIONS * len(base_stages.ways_of([model], WAYS))
         estimator = setup.estimator(model, ranks=1)
         seconds = estimator.decoding_seconds(texts, DEMO_REPLY_TOKENS, DEMO_REPLY_TOKENS, base_stages.DECODING_BATCH)
         work.append(Work("quiz", texts, seconds))  # a rehearsal asks them all
-    flags = ["-i", source, "--questions", str(demo_chat_dir() / "test.jsonl"), "--ways", *WAYS]
+    flags = ["-i", source, "--questions", str(demo_chat_dir() / "test.jsonl")]
+    flags += ["--ways", *base_stages.ways_of(setup.models, WAYS)]
     return Stage(
         f"Ask the {'RL' if source == 'rl' else 'chat'} models held-out questions",
         command=python("decode_eval", *setup.tags, *flags),

@@ -1,5 +1,7 @@
 """Defaults and leftovers that must not cost a user the right figure."""
 
+import shutil
+
 import pytest
 from helpers import read_json
 
@@ -30,6 +32,21 @@ def test_a_bad_way_stops_decode_eval_before_any_text_is_written(chatty, monkeypa
     monkeypatch.setattr(generation, "generate", None)
     with pytest.raises(SystemExit, match="no order 'nope'"):
         decode_eval.main(["diffusion-d2", "--judge=d2", "--samples=2", "-m", "2", "--ways", "default", "order=nope"])
+
+
+def test_a_way_that_no_model_has_is_named(chatty, capsys):
+    decode_eval.main(["d2", "--judge=d2", "--samples=2", "-m", "2", "--ways", "default", "steps=2"])
+    assert "None of these models can decode with steps=2." in capsys.readouterr().out
+
+
+def test_the_passes_that_chat_eval_counts_do_not_depend_on_its_batch(chatty):
+    def passes(batch_size):
+        shutil.rmtree(chatty / "base_eval", ignore_errors=True)
+        questions = [f"--data={chatty / 'chat' / 'tuning.jsonl'}", "-x", "8", "-m", "8", "--mode=auto"]
+        chat_eval.main(["-g", "block-d2", *questions, f"--batch-size={batch_size}", f"--json={chatty / 'out.json'}"])
+        return read_json(chatty / "out.json")["tasks"]["tuning"]["forward_passes"]
+
+    assert passes(1) == passes(8)
 
 
 @pytest.mark.parametrize(
