@@ -32,17 +32,21 @@ def prompt(bos: int, markers: Markers, prefix: list[int], suffix: list[int]) -> 
 
 def rearrange(rows: Tensor, markers: Markers, share: float, seed: list[int]) -> Tensor:
     """(B, T+1) rows of packed documents, with the fraction `share` of those in the order above."""
-    rearranged = rows.numpy().copy()
-    for row in rearranged:
-        # A row's draws follow from its text, so they are the same on whichever rank it lands.
-        rng = np.random.default_rng([*seed, zlib.crc32(row.tobytes())])
-        bos = row[0]
-        starts = np.flatnonzero(row[:-1] == bos)
-        ends = [*starts[1:], len(row) - 1]  # where each document's closing BOS is to stand
-        for start, end in zip(starts, ends, strict=True):
-            # The markers take the room of the last two tokens. A suffix may end anywhere, as a user's does.
-            text = row[start + 1 : end - len(markers)].tolist()
-            if end - start > len(markers) + 1 and rng.random() < share:
-                cut = rng.integers(len(text))
-                row[start : end + 1] = [*prompt(bos, markers, text[:cut], text[cut:]), bos]
-    return torch.from_numpy(rearranged)
+    return torch.tensor([_rearrange_row(row, markers, share, seed) for row in rows.numpy()], dtype=rows.dtype)
+
+
+def _rearrange_row(row: np.ndarray, markers: Markers, share: float, seed: list[int]) -> list[int]:
+    """The markers push as many tokens off the row's end. So a suffix can end with its document's last token."""
+    # A row's draws follow from its text, so they are the same on whichever rank it lands.
+    rng = np.random.default_rng([*seed, zlib.crc32(row.tobytes())])
+    bos = int(row[0])
+    rearranged: list[int] = []
+    for document in np.split(row, np.flatnonzero(row == bos)[1:]):
+        room = len(row) - len(rearranged) - len(markers) - 2  # for text between this BOS and the one that closes it
+        text = document[1:][: max(0, room)].tolist()
+        if text and rng.random() < share:
+            cut = rng.integers(len(text))
+            rearranged += prompt(bos, markers, text[:cut], text[cut:])
+        else:
+            rearranged += document.tolist()
+    return [*rearranged, bos][: len(row)]

@@ -38,13 +38,14 @@ def test_a_rearranged_document_is_the_prompt_of_its_gap_and_then_the_middle():
     rows = packed_rows(300)
     changed = []
     for before, after in zip(rows, objective.training_rows(rows, Noise(0, 0, 0, 300)), strict=True):
-        for old, new in zip(documents(before)[:-1], documents(after), strict=False):
-            if len(old) > 2:
+        # The markers push tokens off the row's end, so the last documents may be cut short.
+        for old, new in zip(documents(before), documents(after)[:-2], strict=False):
+            if old:
                 changed.append(new != old)
             if new != old:
                 cut = len(new) - 1 - new.index(TEXT)
                 for given in range(cut + 1):
-                    prompt = objective.fim_prompt(BOS, old[:given], old[cut:-2])
+                    prompt = objective.fim_prompt(BOS, old[:given], old[cut:])
                     assert [BOS, *new] == prompt + old[given:cut]
     assert np.mean(changed) == approx(0.3, abs=0.03)
 
