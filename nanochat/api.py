@@ -10,10 +10,12 @@ from nanochat.checkpoint import catalog
 from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime, choose_device_type, choose_dtype
 from nanochat.data.conversation import Message
-from nanochat.engine import CommittedText, Engine
+from nanochat.engine import CommittedText, Engine, at_least
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.scoring import Scoring, Span
 from nanochat.inference.sequence import GenerationRequest
+from nanochat.infill import filling
+from nanochat.infill.gap import make_gap
 
 Prompt = str | list[Message]
 DEFAULT_OPTIONS = {"temperature": 0.8, "top_k": 50}
@@ -22,8 +24,8 @@ DEFAULT_OPTIONS = {"temperature": 0.8, "top_k": 50}
 class Model:
     """Generates and scores text. A mistake raises `nanochat.UserError`.
 
-    `options` are temperature (0.8), top_k (50), top_p, seed (42) and the model's own: mode, order, block, steps and
-    refine. `stop` is one text or several, at which the output ends.
+    `options` are temperature (0.8), top_k (50), top_p, seed (42), min_tokens and the model's own: mode, order, block,
+    steps and refine. `stop` is one text or several, at which the output ends.
     """
 
     def __init__(self, engine: Engine):
@@ -44,6 +46,7 @@ class Model:
     ) -> Iterator[str]:
         """The continuation of a text, or the reply to a list of messages, in pieces that are final."""
         engine = self.engine
+        min_tokens = options.pop("min_tokens", None)
         sampling = self._sampling(max_tokens, options)
         if isinstance(prompt, str):
             request = engine.text_request(prompt, max_tokens, sampling)
@@ -52,14 +55,18 @@ class Model:
         else:
             raise UserError(f"{engine.name} is a base model, which knows no turns. Give it a text, or load sft/TAG.")
         # This method is no generator itself, so that a mistake is raised by the call and not by the first read.
-        return self._committed_pieces(request, stop)
+        return self._committed_pieces(at_least(request, min_tokens), stop)
 
-    def infill(self, before: str, after: str, length: int, **options: Any) -> str:
-        """Exactly `length` tokens to go between two texts."""
-        engine = self.engine
-        request = engine.text_request(before, length, self._sampling(length, options))
-        request = engine.infill(request, engine.gaps([length], [after]))
-        return "".join(self._committed_pieces(request))
+    def infill(self, before: str, after: str, length: int | None = None, max_tokens: int = 64, **options: Any) -> str:
+        """The text that goes between two others. The model chooses how many tokens it has, unless `length` says."""
+        min_tokens = options.pop("min_tokens", None)
+        if length is not None:
+            if min_tokens is not None:
+                raise UserError("length is exact, so it leaves no room for min_tokens. Drop one of them.")
+            min_tokens = length
+            max_tokens = length
+        opening = self.engine.text_request("", max_tokens, self._sampling(max_tokens, options))
+        return "".join(self._committed_pieces(make_gap(self.engine, opening, before, after, min_tokens)))
 
     def score(self, text: str, context: str = "") -> float:
         """The log-probability of the text after the context, in nats, when it is written left to right."""
@@ -85,7 +92,7 @@ class Model:
 
     def _committed_pieces(self, request: GenerationRequest, stop: str | Sequence[str] = ()) -> Iterator[str]:
         text = CommittedText(self.engine, request, stop)
-        for update in self.engine.model.decode([request]):
+        for update in filling.decode(self.engine, request):
             piece = text.take(update)
             if piece:
                 yield piece

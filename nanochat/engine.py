@@ -1,6 +1,6 @@
 """Text in, text out.
 
-An `Engine` makes requests from prompts, conversations and gaps, and spells the tokens that come back:
+An `Engine` makes requests from prompts and conversations, and spells the tokens that come back:
 
     request = engine.prompt_request("Who has a fox?", 64, engine.sampling(temperature=0))
     [update] = engine.model.generate([request])
@@ -73,6 +73,22 @@ def make_sampling(kind: type[Objective], model_name: str, is_chat: bool, options
     return SamplingParams(**(defaults | given))
 
 
+def check_min_tokens(min_tokens: int, max_tokens: int) -> None:
+    if not 0 <= min_tokens <= max_tokens:
+        raise UserError(
+            f"At least {min_tokens} tokens were asked for, and at most {max_tokens}. "
+            "The least must be from 0 to the most."
+        )
+
+
+def at_least(request: GenerationRequest, min_tokens: int | None) -> GenerationRequest:
+    """The same open-ended request, whose text cannot end before it has this many tokens."""
+    if min_tokens is None:
+        return request
+    check_min_tokens(min_tokens, request.max_tokens)
+    return replace(request, min_tokens=min_tokens)
+
+
 @dataclass(frozen=True)
 class Engine:
     """A model with its tokenizer."""
@@ -99,18 +115,18 @@ class Engine:
 
     def sampling(self, **options: Any) -> SamplingParams:
         """The model's defaults, but for the options that are not None."""
-        return make_sampling(type(self.model.objective), self._label, self.is_chat, options)
+        return make_sampling(type(self.model.objective), self.label, self.is_chat, options)
 
     def require_decoding(self) -> None:
         objective = self.model.objective
         if not objective.supports("decoding"):
             raise objective.unsupported("decoding")
 
-    def _require_control(self, control: str) -> None:
-        require_control(type(self.model.objective), self._label, control)
+    def require_control(self, control: str) -> None:
+        require_control(type(self.model.objective), self.label, control)
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         return f"{self.name} ({self.model.objective.title})"
 
     # From text to requests
@@ -177,49 +193,6 @@ class Engine:
         self.require_decoding()
         end_tokens = (self.tokenizer.bos, self.tokenizer.special["assistant_end"])
         return GenerationRequest(prompt, max_tokens, sampling, stop=end_tokens)
-
-    # Infill. A template is the response's tokens, with MASK wherever the model is to write.
-
-    def gaps(self, lengths: list[int], suffixes: list[str]) -> list[int]:
-        """A template: a gap, a suffix, and so on."""
-        if sum(lengths) > self.context:
-            raise UserError(
-                f"{sum(lengths)} tokens do not fit in {self.name}'s context of {self.context}. Ask for fewer."
-            )
-        template = []
-        for length, suffix in zip(lengths, suffixes, strict=True):
-            template += [MASK] * length
-            template += self.tokenizer.encode(suffix)
-        return template
-
-    def infill(self, request: GenerationRequest, template: Sequence[int], closed: bool = False) -> GenerationRequest:
-        """The response must be `template`, with its MASKs filled. If `closed`, the model sees it end there."""
-        self._require_control("infill")
-        is_reply = request.tool is not None
-        end_token = self.tokenizer.special["assistant_end"] if is_reply else self.tokenizer.bos
-        closing = [end_token] if closed else []
-        n_tokens = len(request.prompt) + len(template) + len(closing)
-        if n_tokens > self.context:
-            raise UserError(
-                f"The text and its gaps take {n_tokens} tokens, and {self.name}'s context is {self.context}. "
-                "Shorten the text or the gaps."
-            )
-        all_known = all(token == MASK or 0 <= token < self.tokenizer.vocab_size for token in template)
-        if MASK not in template or not all_known:
-            raise UserError("The template needs a gap, and may hold only this model's tokens.")
-        return GenerationRequest(
-            request.prompt,
-            max_tokens=len(template),
-            sampling=request.sampling,
-            template=list(template),
-            banned=list(self.tokenizer.special.values()),  # so that a gap neither ends early nor calls the calculator
-            closing=closing,
-        )
-
-    def exactly(self, request: GenerationRequest, length: int) -> GenerationRequest:
-        """A response of exactly `length` tokens: one gap, with the end token after it."""
-        self._require_control("length")
-        return self.infill(request, self.gaps([length], [""]), closed=True)
 
     # From tokens to text
 

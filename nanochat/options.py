@@ -33,6 +33,7 @@ def add_model_flags(parser: argparse.ArgumentParser, source: str, temperature: f
 
 def add_decoding_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     parser.add_argument("-m", "--max-tokens", type=positive, default=max_tokens, help="the most tokens to write")
+    parser.add_argument("--min-tokens", type=natural, help="the fewest tokens to write; by default 0, or 1 in a gap")
     add_order_flags(parser)
 
 

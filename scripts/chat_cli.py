@@ -9,7 +9,7 @@ from nanochat.common.errors import UserError, command
 from nanochat.common.flags import Parser
 from nanochat.common.runtime import start_runtime
 from nanochat.data.conversation import Message
-from nanochat.engine import Engine
+from nanochat.engine import Engine, at_least, check_min_tokens
 from nanochat.inference.sampling import SamplingParams
 from nanochat.report import terminal
 
@@ -26,6 +26,7 @@ def build_parser() -> Parser:
 @dataclass
 class Chat:
     engine: Engine
+    min_tokens: int | None
     max_tokens: int
     sampling: SamplingParams
     system: list[Message]  # one message or none
@@ -40,7 +41,7 @@ class Chat:
         request, n_dropped = self.engine.chat_request(self.system + turns, self.max_tokens, sampling)
         if n_dropped:
             print(f"(The oldest {n_dropped} messages no longer fit the context, and were dropped.)", file=sys.stderr)
-        update, _ = terminal.show(self.engine, request, lead)
+        update, _ = terminal.show(self.engine, at_least(request, self.min_tokens), lead)
         self.history = [*turns[n_dropped:], {"role": "assistant", "content": self.engine.text(update.tokens)}]
 
 
@@ -73,11 +74,12 @@ def converse(chat: Chat) -> None:
 @command
 def main(argv: list[str] | None) -> None:
     args = build_parser().parse(argv)
+    check_min_tokens(args.min_tokens or 0, args.max_tokens)
     system: list[Message] = [{"role": "system", "content": args.system}] if args.system else []
     with start_runtime(args.device_type) as runtime:
         engine = options.load(args, runtime)
         sampling = engine.sampling(**options.sampling_options(args))
-        chat = Chat(engine, args.max_tokens, sampling, system)
+        chat = Chat(engine, args.min_tokens, args.max_tokens, sampling, system)
         if args.prompt is None:
             converse(chat)
         else:

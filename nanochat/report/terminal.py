@@ -14,6 +14,8 @@ from rich.text import Text
 
 from nanochat.engine import CommittedText, Engine
 from nanochat.inference.sequence import GenerationRequest, Update
+from nanochat.infill import filling
+from nanochat.infill.gap import Gap
 
 MASK_SIGN = "░░"
 FRAME_SECONDS = 0.03  # a tiny model would otherwise finish before anything is seen
@@ -26,7 +28,7 @@ class TimedUpdate(NamedTuple):
 
 
 def show(engine: Engine, request: GenerationRequest, lead: str = "") -> TimedUpdate:
-    """Decode the request, and print `lead` and its text. Returns the last update."""
+    """Decode the request, and print `lead`, its text, and any text that follows it. Returns the last update."""
     if sys.stdout.isatty():
         return _animate(engine, request, lead)
     return _print_committed(engine, request, lead)
@@ -41,21 +43,25 @@ def wrap(text: str, columns: int) -> list[str]:
     return lines
 
 
-def _timed_updates(engine: Engine, request: GenerationRequest) -> Iterator[TimedUpdate]:
+def timed_updates(engine: Engine, request: GenerationRequest) -> Iterator[TimedUpdate]:
     seconds = 0.0
     started = time.perf_counter()
-    for update in engine.model.decode([request]):
+    for update in filling.decode(engine, request):
         seconds += time.perf_counter() - started
         yield TimedUpdate(update, seconds)
         started = time.perf_counter()
 
 
+def _text_after(request: GenerationRequest) -> str:
+    return request.after if isinstance(request, Gap) else ""
+
+
 def _print_committed(engine: Engine, request: GenerationRequest, lead: str) -> TimedUpdate:
     text = CommittedText(engine, replace(request, template=None))  # so that the text between the gaps is printed too
     print(lead, end="")
-    for timed in _timed_updates(engine, request):
+    for timed in timed_updates(engine, request):
         print(text.take(timed.update), end="", flush=True)
-    print(flush=True)
+    print(_text_after(request), flush=True)
     return timed
 
 
@@ -64,9 +70,10 @@ def _animate(engine: Engine, request: GenerationRequest, lead: str) -> TimedUpda
     console = Console(force_terminal=True)
     last_drawn = time.perf_counter()
     with Live(console=console, auto_refresh=False) as live:
-        for timed in _timed_updates(engine, request):
+        for timed in timed_updates(engine, request):
             update = timed.update
-            lines = wrap(lead + engine.text(update.tokens, MASK_SIGN), max(1, console.width - 1))
+            text = lead + engine.text(update.tokens, MASK_SIGN) + _text_after(request)
+            lines = wrap(text, max(1, console.width - 1))
             if update.finish:
                 live.update(_as_text(lines))  # Live draws this on its way out, however tall it is
                 continue

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from nanochat.engine import CommittedText
+from nanochat.engine import CommittedText, at_least
 from nanochat.serve.scheduler import Frame
 from nanochat.serve.schemas import GenerationBody, Turn, checked_messages
 from nanochat.serve.service import ServiceOfApp
@@ -48,6 +48,7 @@ async def chat(body: ChatBody, connection: Request, service: ServiceOfApp) -> Re
     engine = service.find_engine(body.model)
     sampling = service.sampling(engine, body)
     request, n_dropped = engine.chat_request(checked_messages(body.messages), service.max_tokens(body), sampling)
+    request = at_least(request, body.min_tokens)
     frames = service.submit(engine, request, connection)
     response = event_stream(_events(frames, CommittedText(engine, request)))
     response.headers[DROPPED_HEADER] = str(n_dropped)

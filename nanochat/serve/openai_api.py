@@ -10,14 +10,15 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from nanochat.common.errors import UserError
-from nanochat.engine import CommittedText, Engine
-from nanochat.inference.sequence import MASK, GenerationRequest
+from nanochat.engine import CommittedText, Engine, at_least
+from nanochat.inference.sequence import GenerationRequest
+from nanochat.infill.gap import Gap, make_gap
 from nanochat.serve.scheduler import Frame
 from nanochat.serve.schemas import GenerationBody, Length, Text, Turn, checked_messages
 from nanochat.serve.service import Service, ServiceOfApp
 from nanochat.serve.streaming import DROPPED_HEADER, Json, committed_pieces, event_stream
 
-COMPLETION_TOKENS = 16  # OpenAI's default, and so the size of a gap
+COMPLETION_TOKENS = 16  # OpenAI's default
 # OpenAI's options that this server lacks, each with the value at which it asks for nothing. Any other value is refused,
 # because ignoring it would give an answer to another question.
 UNSUPPORTED = {
@@ -74,7 +75,7 @@ async def chat(body: ChatBody, connection: Request, service: ServiceOfApp) -> Re
     messages = checked_messages(body.messages)
     max_tokens = body.max_completion_tokens or service.max_tokens(body)
     request, n_dropped = engine.chat_request(messages, max_tokens, sampling)
-    response = await _respond(service, engine, request, body, connection)
+    response = await _respond(service, engine, at_least(request, body.min_tokens), body, connection)
     response.headers[DROPPED_HEADER] = str(n_dropped)
     return response
 
@@ -85,9 +86,12 @@ async def complete(body: CompletionBody, connection: Request, service: ServiceOf
     sampling = service.sampling(engine, body)
     prompt = body.prompt if isinstance(body.prompt, str) else body.prompt[0]
     max_tokens = body.max_tokens or COMPLETION_TOKENS
-    request = engine.text_request(prompt, max_tokens, sampling)
+    request: GenerationRequest
     if body.suffix:
-        request = engine.infill(request, engine.gaps([max_tokens], [body.suffix]))
+        opening = engine.text_request("", max_tokens, sampling)
+        request = make_gap(engine, opening, prompt, body.suffix, body.min_tokens)
+    else:
+        request = at_least(engine.text_request(prompt, max_tokens, sampling), body.min_tokens)
     return await _respond(service, engine, request, body, connection)
 
 
@@ -108,6 +112,7 @@ class Completion:
     """The answer to one request, as one object or as a stream of chunks."""
 
     def __init__(self, engine: Engine, request: GenerationRequest, body: OpenAIBody):
+        self.engine = engine
         self.request = request
         self.body = body
         self.text = CommittedText(engine, request, body.stop or ())
@@ -152,7 +157,9 @@ class Completion:
 
     def _usage(self) -> Json:
         """A suffix counts as part of the prompt."""
-        suffix = [token for token in self.request.template or [] if token != MASK]
-        n_given = len(self.request.prompt) + len(suffix)
+        n_given = len(self.request.prompt)
+        if isinstance(self.request, Gap):
+            encode = self.engine.tokenizer.encode
+            n_given += len(encode(self.request.before)) + len(encode(self.request.after))
         n_written = self.text.n_tokens
         return {"prompt_tokens": n_given, "completion_tokens": n_written, "total_tokens": n_given + n_written}

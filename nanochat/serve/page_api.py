@@ -8,10 +8,12 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from nanochat.engine import Engine, new_tokens
+from nanochat.engine import Engine, at_least, new_tokens
 from nanochat.evals.samples import CHAT_PROMPTS, PROMPTS
 from nanochat.inference.sampling import MODES, ORDERS, SamplingParams
 from nanochat.inference.sequence import MASK, GenerationRequest, Update
+from nanochat.infill import templates
+from nanochat.infill.gap import can_fill, make_gap
 from nanochat.options import REFINE
 from nanochat.serve.scheduler import Frame
 from nanochat.serve.schemas import MAX_TOKENS, GenerationBody, Length, Text, Turn, checked_messages
@@ -25,7 +27,7 @@ class PageBody(GenerationBody):
     messages: list[Turn] | None = None  # a conversation to reply to,
     prompt: Text = ""  # or else a text to continue
     length: Length | None = None  # exactly this many tokens
-    suffix: Text | None = None  # with `length`: the text after the gap
+    suffix: Text | None = None  # the text after the gap that follows `prompt`
     template: Annotated[list[int], Field(max_length=MAX_TOKENS)] | None = None  # a text to rewrite where it is MASK
     closed: bool = False  # whether that text ended by itself
 
@@ -74,8 +76,7 @@ async def models(service: ServiceOfApp) -> Json:
 async def generate(body: PageBody, connection: Request, service: ServiceOfApp) -> Response:
     engine = service.find_engine(body.model)
     sampling = service.sampling(engine, body)
-    request, n_dropped = _open_ended_request(engine, body, service.max_tokens(body), sampling)
-    request = _with_gaps(engine, request, body)
+    request, n_dropped = _make_request(engine, body, service.max_tokens(body), sampling)
     frames = service.submit(engine, request, connection)
     return event_stream(_events(engine, request, n_dropped, frames))
 
@@ -89,29 +90,32 @@ def _describe(engine: Engine) -> Json:
         "chat": engine.is_chat,
         "context": engine.context,
         "controls": engine.model.objective.controls,
+        "fills": can_fill(engine),
         "defaults": {"mode": sampling.mode, "order": sampling.order, "block": sampling.block, "steps": sampling.steps},
         "examples": engine.examples or fallback_examples,
     }
 
 
-def _open_ended_request(
+def _make_request(
     engine: Engine, body: PageBody, max_tokens: int, sampling: SamplingParams
 ) -> tuple[GenerationRequest, int]:
     """Also returns how many of the oldest messages were dropped."""
+    if body.suffix is not None and body.template is None:
+        opening = engine.text_request("", body.length or max_tokens, sampling)
+        return make_gap(engine, opening, body.prompt, body.suffix, body.length or body.min_tokens), 0
+
+    n_dropped = 0
     if body.messages is None:
-        return engine.text_request(body.prompt, max_tokens, sampling), 0
-    pinned_length = len(body.template) if body.template else body.length
-    return engine.chat_request(checked_messages(body.messages), max_tokens, sampling, exact=pinned_length or 0)
-
-
-def _with_gaps(engine: Engine, request: GenerationRequest, body: PageBody) -> GenerationRequest:
+        request = engine.text_request(body.prompt, max_tokens, sampling)
+    else:
+        pinned_length = len(body.template) if body.template else body.length
+        messages = checked_messages(body.messages)
+        request, n_dropped = engine.chat_request(messages, max_tokens, sampling, exact=pinned_length or 0)
     if body.template is not None:
-        return engine.infill(request, body.template, body.closed)
-    if body.length is None:
-        return request
-    if body.suffix is None:
-        return engine.exactly(request, body.length)
-    return engine.infill(request, engine.gaps([body.length], [body.suffix]))
+        return templates.with_template(engine, request, body.template, body.closed, body.suffix or ""), n_dropped
+    if body.length is not None:
+        return templates.with_length(engine, request, body.length), n_dropped
+    return at_least(request, body.min_tokens), n_dropped
 
 
 async def _events(

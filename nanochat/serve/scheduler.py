@@ -11,6 +11,7 @@ import torch
 
 from nanochat.engine import Engine
 from nanochat.inference.sequence import GenerationRequest, Update
+from nanochat.infill import filling
 
 
 class QueueFull(Exception):
@@ -46,7 +47,7 @@ class Worker:
             # It is never switched on again, because the switch is shared by all the workers' threads.
             torch.backends.cuda.enable_cudnn_sdp(False)
         started = time.perf_counter()
-        for update in self.engines[model_name].model.decode([request]):
+        for update in filling.decode(self.engines[model_name], request):
             if cancelled.is_set():
                 return
             send(Frame(update, time.perf_counter() - started, self.index))

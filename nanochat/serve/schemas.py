@@ -22,6 +22,7 @@ class GenerationBody(BaseModel):
 
     model: str | None = None
     max_tokens: Length | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(ge=0, le=200)] | None = None
     top_p: float | None = None
@@ -33,7 +34,7 @@ class GenerationBody(BaseModel):
     refine: float | None = None
 
 
-SAMPLING_FIELDS = set(GenerationBody.model_fields) - {"model", "max_tokens"}
+SAMPLING_FIELDS = set(GenerationBody.model_fields) - {"model", "max_tokens", "min_tokens"}
 
 
 def checked_messages(turns: list[Turn]) -> list[Message]:

@@ -19,6 +19,7 @@ from nanochat.evals import generation as quality
 from nanochat.inference.sampling import MODES, ORDERS, SamplingParams
 from nanochat.inference.scoring import Scoring, Span
 from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest
+from nanochat.infill.templates import make_template, with_length, with_template
 from nanochat.model import graphs
 from nanochat.model.cache import KVCache
 from nanochat.report import terminal
@@ -257,11 +258,11 @@ def test_infilling_pins_text_and_exact_length_pins_an_end(order):
     stub = Stub(265, lambda text: [0.9 * one_hot(BYTES.bos, 265) + 0.1 * one_hot(ord("x"), 265)] * len(text))
     engine = Engine("stub", stub, BYTES, is_chat=False)
     request = engine.text_request("a", 99, engine.sampling(temperature=0, order=order, block=2))
-    [last] = stub.generate([engine.infill(request, engine.gaps([3, 1], ["b", "cd"]))])
+    [last] = stub.generate([with_template(engine, request, make_template(engine, [3, 1], ["b", "cd"]))])
     assert engine.text(last.tokens) == "xxxbxcd"
     assert all(text[5] == ord("b") and text[7:] == list(b"cd") for text in stub.inputs)
     stub.inputs.clear()
-    [last] = stub.generate([engine.exactly(request, 5)])
+    [last] = stub.generate([with_length(engine, request, 5)])
     assert engine.text(last.tokens) == "xxxxx"
     assert all(text[7:] == [BYTES.bos] for text in stub.inputs)
 
@@ -270,10 +271,10 @@ def test_what_a_model_cannot_do_is_refused():
     ar, diffusion = (Engine(name, random_model(name, 265), BYTES, False) for name in ("ar", "diffusion"))
     for attempt, message in [
         (lambda: ar.sampling(order="entropy"), "has no order"),
-        (lambda: ar.exactly(ar.text_request("", 4, SamplingParams()), 4), "has no length"),
+        (lambda: with_length(ar, ar.text_request("", 4, SamplingParams()), 4), "has no length"),
         (lambda: diffusion.sampling(order="entropy", refine=0.1), "extends the ancestral"),
         (lambda: diffusion.sampling(temperature=float("nan")), "from 0 to 100"),
-        (lambda: diffusion.exactly(diffusion.text_request("abc", 4, SamplingParams()), 12), "take 17 tokens"),
+        (lambda: with_length(diffusion, diffusion.text_request("abc", 4, SamplingParams()), 12), "take 17 tokens"),
         (lambda: diffusion.text_request("x" * 16, 4, SamplingParams()), "context is 16"),
     ]:
         with pytest.raises(UserError, match=message):

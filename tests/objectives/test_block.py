@@ -19,6 +19,7 @@ from nanochat.engine import Engine
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.scoring import Scoring, Span
 from nanochat.inference.sequence import GenerationRequest, Tool
+from nanochat.infill.templates import with_template
 from nanochat.model.attention import attend, segment_metadata
 from nanochat.model.gpt import IGNORE
 from nanochat.objectives import two_streams
@@ -251,7 +252,7 @@ def test_options_of_a_mode_choose_it():
     with pytest.raises(UserError, match="steps is for the diffusion mode"):
         engine.sampling(steps=2, mode="causal")
     with pytest.raises(UserError, match="has no infill.* use a diffusion model"):
-        engine.infill(engine.text_request("", 1, SamplingParams()), [-1])
+        with_template(engine, engine.text_request("", 1, SamplingParams()), [-1])
 
 
 def test_a_bare_diffusion_run_is_plain_mdlm_and_flags_beat_a_recipe():

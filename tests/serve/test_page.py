@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from echo_server import serve
+from echo_server import serve, serve_engines
 from helpers import read_json
 from playwright.sync_api import expect, sync_playwright
+from sentence_models import bidirectional
 
 LONG = "one two three four five six seven eight"
 # What the page of release bf1b882 kept in localStorage after a chat with that release's echo server ("stored"), and
@@ -144,6 +145,25 @@ def test_infill_with_a_base_model(page):
         page.fill(field, value)
     page.click("#fill")
     expect(page.locator("#filled .text")).to_have_text("left### right")
+
+
+def test_infill_needs_no_length_and_can_be_rewritten(browser):
+    with serve_engines([bidirectional()]) as address, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(address)
+        page.click("#tab-infill")
+        for field, value in {"#before": "Mia li", "#after": "rice.", "#max_tokens": "12"}.items():
+            page.fill(field, value)
+        page.click("#fill")
+        expect(page.locator("#filled .reply")).to_have_attribute("aria-busy", "false")
+        assert "".join(page.locator(".written").all_text_contents()) == "kes to eat a lot of "
+        expect(page.locator(".text")).to_have_text("Mia likes to eat a lot of rice.")
+        expect(page.locator(".note")).to_be_empty()
+
+        page.locator(".written", has_text="lot").dblclick()
+        page.click(".rewrite")
+        expect(page.locator(".stats")).to_contain_text("1 tokens in 1 forward pass")
+        assert page.inner_text(".text").count("rice.") == 1
 
 
 def test_only_controls_that_the_model_has_are_shown_and_sent(page):

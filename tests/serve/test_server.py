@@ -85,12 +85,18 @@ def test_the_openai_client_streaming_and_not(server, model, options, text, finis
 def test_the_openai_client_lists_models_and_infills(server):
     client = openai.OpenAI(base_url=f"{server.address}/v1", api_key="unused")
     assert [model.id for model in client.models.list()] == ["diffusion", "ar", "base/diffusion"]
-    request = {"model": "base/diffusion", "prompt": "ab", "suffix": "yz", "max_tokens": 3}
+    request = {
+        "model": "base/diffusion",
+        "prompt": "ab",
+        "suffix": "yz",
+        "max_tokens": 3,
+        "extra_body": {"min_tokens": 3},
+    }
     assert client.completions.create(**request).choices[0].text == "###" and server.diffusion.inputs[-1][-2:] == list(
         b"yz"
     )
     assert "".join(chunk.choices[0].text for chunk in client.completions.create(**request, stream=True)) == "###"
-    with pytest.raises(openai.BadRequestError, match="has no infill"):
+    with pytest.raises(openai.BadRequestError, match="cannot fill a gap"):
         client.completions.create(**request | {"model": "ar"})
     with pytest.raises(openai.NotFoundError, match="Did you mean diffusion"):
         client.completions.create(**request | {"model": "difusion"})

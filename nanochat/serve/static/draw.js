@@ -8,9 +8,9 @@ const MASK_CHARACTER = "\u{FFFC}";
 // Its groups are the opening fence's line, the code, and the closing fence. A block that is not closed runs to the end.
 const CODE_BLOCK = /(^ *```[^\n`\u{FFFC}]*\n)([^]*?)(^ *```\n?|(?![^]))/gmu;
 
-// Replaces the element's content with `lead`, the tokens, and the `rejected` text struck out.
+// Replaces the element's content with `lead`, the tokens, the `rejected` text struck out, and `trail`.
 // `totalPasses` is how many the whole reply took, and scales the tint.
-export function draw(element, { lead, tokens, rejected, totalPasses }) {
+export function draw(element, { lead, tokens, rejected, trail, totalPasses }) {
   const texts = spell(tokens).map((text, position) => (tokens[position].id === MASK ? MASK_CHARACTER : text));
   const kinds = classifyCharacters(texts.join(""));
   element.replaceChildren(lead);
@@ -33,6 +33,7 @@ export function draw(element, { lead, tokens, rejected, totalPasses }) {
     }
   }
   if (rejected) parent.append(create("del", { textContent: rejected }));
+  element.append(trail);
 }
 
 // For each UTF-16 unit of the text: "prose", "code", or "fence", which is not shown.

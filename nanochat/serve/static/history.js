@@ -5,6 +5,7 @@
 // A reply's record has:
 //   model     the model's name
 //   lead      the text that the reply continues, if it does
+//   trail     the text that follows it, if it fills a gap
 //   frames    what the server sent for each pass: see PageFrame in page_api.py
 //   seed      that it was sampled with
 //   dropped   how many of the oldest messages did not fit the model's context

@@ -67,13 +67,14 @@ export class Reply {
 
   // Shows the reply as it stood after frames[index].
   show(index) {
-    const { frames, lead, error } = this.record;
+    const { frames, lead, trail, error } = this.record;
     const totalPasses = frames.at(-1)?.passes ?? 0;
     this.shownIndex = index;
     draw(this.part(".text"), {
       lead: lead ?? "",
       tokens: tokensAt(frames, index),
       rejected: this.isAtEnd ? "" : rejectedText(frames[index]),
+      trail: trail ?? "",
       totalPasses,
     });
 

@@ -1,0 +1,111 @@
+"""Ways to fill a gap, and the rule that chooses among them. Both kinds of model propose some, and keep the best by
+
+log p(the first tokens of the second text | the first text, the candidate) - LENGTH_PENALTY * its length
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.inference.scoring import Scorer, Scoring, Span
+from nanochat.inference.sequence import Update
+from nanochat.infill.edges import AS_TYPED, Completion, Edge, both_edges, likeliest_completions
+from nanochat.infill.gap import Gap
+
+SCORED_SUFFIX = 4  # tokens after the gap. Later ones hardly depend on how it is filled.
+LENGTH_PENALTY = 0.1  # nats a token: a prior for short gaps, which decides where the model cannot tell
+PENALISED_TOKENS = 32  # so that the prior never outweighs a long gap that clearly fits
+SCORED_CONTEXT = 256  # tokens before the gap that are read to choose among candidates. The filling reads them all.
+
+
+class Candidate(NamedTuple):
+    """The gap holds `left`, which completes the text before it, then `middle`, and then `right`."""
+
+    left: Completion = AS_TYPED
+    middle: tuple[int, ...] = ()  # tokens, or the network's masks
+    right: Completion = AS_TYPED
+
+    def n_tokens(self, tokenizer: Tokenizer) -> int:
+        return len(tokenizer.encode(self.left.text)) + len(self.middle) + len(tokenizer.encode(self.right.text))
+
+    def sides(self, tokenizer: Tokenizer, gap: Gap) -> tuple[list[int], list[int]]:
+        """The tokens of the texts before and after `middle`."""
+        return tokenizer.encode(gap.before + self.left.text), tokenizer.encode(self.right.text + gap.after)
+
+
+class Plan(NamedTuple):
+    """How a gap will be filled."""
+
+    candidate: Candidate
+    updates: Iterable[Update]  # of its middle, as that is written
+    passes: int  # that it took to choose, beyond those of the updates
+
+
+NO_MIDDLE = [Update(row=0, events=[], tokens=[], committed=0, passes=0, finish="stop")]
+
+
+def edge_candidates(left: Edge, right: Edge, probabilities: Tensor) -> tuple[list[Candidate], list[Candidate]]:
+    """From (2, V) `edge_probabilities`: the pairs of completions, and those that join the two texts in one token."""
+    first, last = probabilities
+    lefts = likeliest_completions(left, first) or [AS_TYPED]
+    rights = likeliest_completions(right, last) or [AS_TYPED]
+    pairs = [Candidate(left=start, right=end) for start, end in itertools.product(lefts, rights)]
+    joins = [Candidate(left=inside) for inside in likeliest_completions(both_edges(left, right), first)]
+    return pairs, joins
+
+
+def within_limits(tokenizer: Tokenizer, gap: Gap, candidates: list[Candidate]) -> list[Candidate]:
+    return [each for each in candidates if gap.min_tokens <= each.n_tokens(tokenizer) <= gap.max_tokens]
+
+
+class _Text(NamedTuple):
+    """All that the model sees of a candidate. Without a middle, the two sides may meet inside a token."""
+
+    tokens: list[int]
+    middle: range | None
+
+
+def likeliest(scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[Candidate]) -> int:
+    """The index of the candidate after whose middle the second text is likeliest to start. It takes one batch.
+
+    The middle's own tokens are not scored, or the shortest would always win. The words at its edges are.
+    """
+    texts = [_whole_text(tokenizer, gap, candidate) for candidate in candidates]
+    # Scoring starts where the texts first differ, and ends SCORED_SUFFIX tokens after they last do.
+    start = _count_alike([text.tokens[: text.middle.start] if text.middle else text.tokens for text in texts])
+    endings = [text.tokens[text.middle.stop if text.middle else start :] for text in texts]
+    n_unscored = max(0, _count_alike([ending[::-1] for ending in endings]) - SCORED_SUFFIX)
+    n_dropped = max(0, start - 1 - SCORED_CONTEXT)
+
+    spans = []
+    owners = []
+    for index, text in enumerate(texts):
+        end = len(text.tokens) - n_unscored
+        parts = [range(start, text.middle.start), range(text.middle.stop, end)] if text.middle else [range(start, end)]
+        for part in filter(None, parts):
+            kept = [tokenizer.bos, *text.tokens[1 + n_dropped : part.stop]]
+            spans.append(Span(np.array(kept), part.start - n_dropped))
+            owners.append(index)
+    scores = np.bincount(owners, weights=scorer.log_probs(spans, Scoring()), minlength=len(texts))
+    lengths = np.array([len(candidate.middle) for candidate in candidates])
+    return int(np.argmax(scores - LENGTH_PENALTY * np.minimum(lengths, PENALISED_TOKENS)))
+
+
+def _whole_text(tokenizer: Tokenizer, gap: Gap, candidate: Candidate) -> _Text:
+    if not candidate.middle:
+        text = gap.before + candidate.left.text + candidate.right.text + gap.after
+        return _Text([*gap.prompt, *tokenizer.encode(text), *gap.closing], None)
+    before, after = candidate.sides(tokenizer, gap)
+    start = len(gap.prompt) + len(before)
+    tokens = [*gap.prompt, *before, *candidate.middle, *after, *gap.closing]
+    return _Text(tokens, range(start, start + len(candidate.middle)))
+
+
+def _count_alike(texts: list[list[int]]) -> int:
+    """How many first tokens they all have in common."""
+    columns = zip(*texts, strict=False)
+    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))

@@ -1,0 +1,97 @@
+"""How a bidirectional model finds the length of a gap.
+
+Put n masks after the first text, and ask how likely the second text is to start right after them. That is
+p(after | before, n), summed over all that the gap could hold, so no length has to be filled to be judged. By Bayes'
+rule it is all that the posterior of n needs, beside a prior. All the lengths are scored in one batch, and the best is
+then filled like any gap of a known length.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nanochat.engine import Engine
+from nanochat.inference.scoring import ScoringRequest
+from nanochat.inference.sequence import MASK, GenerationRequest, Update
+from nanochat.infill import edges
+from nanochat.infill.candidates import (
+    NO_MIDDLE,
+    SCORED_CONTEXT,
+    Candidate,
+    Plan,
+    edge_candidates,
+    likeliest,
+    within_limits,
+)
+from nanochat.infill.gap import Gap
+from nanochat.infill.templates import fill_request
+from nanochat.objectives.mdlm import MaskedDiffusion
+
+N_LENGTHS = 32  # that are tried, from the least that is allowed
+N_EDGE_LENGTHS = 12  # over which the tokens at the gap's edges are guessed
+
+
+def plan(engine: Engine, gap: Gap) -> Plan:
+    if gap.is_exact:
+        [only] = _with_each_length(engine, gap, [Candidate()])
+        return Plan(only, _fill(engine, gap, only), passes=0)
+
+    tokenizer = engine.tokenizer
+    left = edges.left_edge(tokenizer, gap.before)
+    right = edges.right_edge(tokenizer, gap.after)
+    pairs = [Candidate()]
+    joins: list[Candidate] = []
+    passes = 1
+    if left.fragment or right.fragment:
+        probabilities = edges.edge_probabilities(engine.model.scorer, _edge_requests(engine, gap, left, right))
+        pairs, joins = edge_candidates(left, right, probabilities)
+        passes += 1
+
+    # If no completion fits the limits, the texts stay as they were typed.
+    candidates = _with_each_length(engine, gap, pairs) or _with_each_length(engine, gap, [Candidate()])
+    candidates += within_limits(tokenizer, gap, joins)
+    best = candidates[likeliest(engine.model.scorer, tokenizer, gap, candidates)]
+    return Plan(best, _fill(engine, gap, best), passes)
+
+
+def _objective(engine: Engine) -> MaskedDiffusion:
+    assert isinstance(engine.model.objective, MaskedDiffusion)
+    return engine.model.objective
+
+
+def _edge_requests(engine: Engine, gap: Gap, left: edges.Edge, right: edges.Edge) -> list[ScoringRequest]:
+    """The texts without their fragments, around gaps of several lengths."""
+    objective = _objective(engine)
+    bos, *context = [*gap.prompt, *left.rest]
+    before = [bos, *context[-SCORED_CONTEXT:]]
+    after = [*right.rest, *gap.closing][:SCORED_CONTEXT]
+    shortest = max(1, gap.min_tokens)
+    requests = []
+    for length in range(shortest, gap.max_tokens + 1)[:N_EDGE_LENGTHS]:
+        tokens = np.array([*before, *[objective.mask_id] * length, *after])
+        first_and_last = np.array([len(before), len(before) + length - 1])
+        positions = first_and_last - 1 if objective.recipe.shift else first_and_last
+        requests.append(ScoringRequest(tokens, positions, targets=tokens[first_and_last]))
+    return requests
+
+
+def _with_each_length(engine: Engine, gap: Gap, pairs: list[Candidate]) -> list[Candidate]:
+    mask_id = _objective(engine).mask_id
+    candidates = []
+    for pair in pairs:
+        n_completing = pair.n_tokens(engine.tokenizer)
+        lengths = range(max(0, gap.min_tokens - n_completing), gap.max_tokens - n_completing + 1)
+        candidates += [pair._replace(middle=(mask_id,) * length) for length in lengths[:N_LENGTHS]]
+    return candidates
+
+
+def _fill(engine: Engine, gap: Gap, candidate: Candidate) -> Iterator[Update]:
+    length = len(candidate.middle)
+    if not length:
+        yield from NO_MIDDLE
+        return
+    before, after = candidate.sides(engine.tokenizer, gap)
+    opening = GenerationRequest([*gap.prompt, *before], length, gap.sampling)
+    request = fill_request(engine, opening, [MASK] * length + after, gap.closing)
+    for update in engine.model.decode([request]):
+        yield update._replace(tokens=update.tokens[:length], committed=min(update.committed, length))
