@@ -53,8 +53,11 @@ def require_control(kind: type[Objective], model_name: str, control: str) -> Non
     raise UserError(f"{model_name} has no {control}. {advice}")
 
 
-def make_sampling(kind: type[Objective], model_name: str, is_chat: bool, options: dict[str, Any]) -> SamplingParams:
-    """The defaults of this kind of model, but for the options that are not None."""
+def make_sampling(
+    objective: Objective | type[Objective], model_name: str, is_chat: bool, options: dict[str, Any]
+) -> SamplingParams:
+    """The model's defaults, but for the options that are not None. A class stands for a model yet to be trained."""
+    kind = objective if isinstance(objective, type) else type(objective)
     given = {name: value for name, value in options.items() if value is not None}
     controls = sorted(given.keys() - UNIVERSAL_OPTIONS)
     for control in controls:
@@ -69,8 +72,16 @@ def make_sampling(kind: type[Objective], model_name: str, is_chat: bool, options
     if given.get("refine"):
         given.setdefault("order", "ancestral")
 
-    defaults = kind.chat_defaults if is_chat else kind.base_defaults
-    return SamplingParams(**(defaults | given))
+    if isinstance(objective, type):
+        defaults = kind.chat_defaults if is_chat else kind.base_defaults
+        return SamplingParams(**(defaults | given))
+    sampling = SamplingParams(**(objective.decoding_defaults(is_chat) | given))
+    if objective.modes and sampling.mode not in objective.modes:
+        raise UserError(
+            f"{model_name} has no mode {sampling.mode}. "
+            f"Choose among {', '.join(objective.modes)}, or train a block model with --draft-head."
+        )
+    return sampling
 
 
 def check_min_tokens(min_tokens: int, max_tokens: int) -> None:
@@ -105,7 +116,7 @@ class Engine:
         model.network.freeze()
         name = saved.tag if saved.source == "sft" else f"{saved.source}/{saved.tag}"
         examples = saved.meta.get("user_config", {}).get("sample_prompts") or []
-        return cls(name, model, saved.tokenizer(), is_chat=saved.source != "base", examples=examples)
+        return cls(name + saved.suffix, model, saved.tokenizer(), is_chat=saved.source != "base", examples=examples)
 
     @property
     def context(self) -> int:
@@ -115,7 +126,7 @@ class Engine:
 
     def sampling(self, **options: Any) -> SamplingParams:
         """The model's defaults, but for the options that are not None."""
-        return make_sampling(type(self.model.objective), self.label, self.is_chat, options)
+        return make_sampling(self.model.objective, self.label, self.is_chat, options)
 
     def require_decoding(self) -> None:
         objective = self.model.objective

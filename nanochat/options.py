@@ -12,6 +12,13 @@ from nanochat.objectives import OBJECTIVES
 
 TOP_K = 50
 REFINE = 0.1  # when refinement is asked for with no value
+MODE_HELP = {
+    "auto": "the causal mode's text, by whichever of causal and speculative is faster",
+    "causal": "one token a pass, as an AR model writes",
+    "diffusion": "denoises a block at a time",
+    "speculative": "drafts tokens and checks them, which gives the causal mode's text",
+    "parallel": "a whole block a pass, unchecked: the fastest, at some cost in quality",
+}
 SAMPLING_FLAGS = ("temperature", "top_k", "seed", "mode", "order", "block", "steps", "refine")
 
 
@@ -20,10 +27,11 @@ def add_model_flags(parser: argparse.ArgumentParser, source: str, temperature: f
     add = parser.add_argument
     add("-i", "--source", choices=tuple(checkpoint.SOURCES), default=source, help="the stage to load from")
     if many:
-        tag_help = "TAG or SOURCE/TAG, repeatable; by default one of each objective"
+        tag_help = "TAG, SOURCE/TAG, TAG@STEP or TAG@best, repeatable; by default one of each objective"
         add("-g", "--model-tag", action="append", help=tag_help)
     else:
-        add("-g", "--model-tag", help="a tag, an exported folder or a hub repository; by default the deepest model")
+        tag_help = "TAG, TAG@STEP, TAG@best, an exported folder or a hub repository; by default the deepest model"
+        add("-g", "--model-tag", help=tag_help)
     add("-s", "--step", type=int, help="by default the last")
     add("--objective", choices=tuple(OBJECTIVES), help="choose among the models of this objective")
     add("--device-type", choices=DEVICE_TYPES, default="", help="by default the first present of cuda, mps and cpu")
@@ -41,7 +49,8 @@ def add_order_flags(parser: argparse.ArgumentParser) -> None:
     """The seed, and the controls that only some objectives have. One that is not given is None: the model's default."""
     add = parser.add_argument
     add("--seed", type=int, default=42, help="of the random draws")
-    add("--mode", choices=MODES, help="block: write as AR, denoise blocks, or draft blocks and check them")
+    modes = "; ".join(f"{mode}: {MODE_HELP[mode]}" for mode in MODES)
+    add("--mode", choices=MODES, help=f"for a block model. {modes}. auto and parallel need a draft head")
     add("--order", choices=ORDERS, help="diffusion: which masks a step reveals")
     add("--block", type=positive, help="diffusion: masks worked on at once")
     add("--steps", type=positive, help="diffusion: the most steps for each block")

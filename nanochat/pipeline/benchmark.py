@@ -141,7 +141,7 @@ def _decoding(
     choices = {mode: {"mode": mode} for mode in objective.modes} or {"default": {}}
     results = {}
     for name, choice in choices.items():
-        sampling = make_sampling(type(objective), name, False, {"temperature": 0.8, "top_k": 50, **choice})
+        sampling = make_sampling(objective, name, False, {"temperature": 0.8, "top_k": 50, **choice})
         results[name] = speed.decoding(
             model,
             tokenizer,

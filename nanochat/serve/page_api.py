@@ -10,11 +10,11 @@ from pydantic import Field
 
 from nanochat.engine import Engine, at_least, new_tokens
 from nanochat.evals.samples import CHAT_PROMPTS, PROMPTS
-from nanochat.inference.sampling import MODES, ORDERS, SamplingParams
+from nanochat.inference.sampling import ORDERS, SamplingParams
 from nanochat.inference.sequence import MASK, GenerationRequest, Update
 from nanochat.infill import templates
 from nanochat.infill.gap import can_fill, make_gap
-from nanochat.options import REFINE
+from nanochat.options import MODE_HELP, REFINE
 from nanochat.serve.scheduler import Frame
 from nanochat.serve.schemas import MAX_TOKENS, GenerationBody, Length, Text, Turn, checked_messages
 from nanochat.serve.service import ServiceOfApp
@@ -66,7 +66,7 @@ async def models(service: ServiceOfApp) -> Json:
     return {
         "models": [_describe(engine) for engine in service.engines.values()],
         "defaults": asdict(service.defaults),
-        "modes": MODES,
+        "modes": MODE_HELP,
         "orders": ORDERS,
         "refine": REFINE,
     }
@@ -90,6 +90,7 @@ def _describe(engine: Engine) -> Json:
         "chat": engine.is_chat,
         "context": engine.context,
         "controls": engine.model.objective.controls,
+        "modes": engine.model.objective.modes,
         "fills": can_fill(engine),
         "defaults": {"mode": sampling.mode, "order": sampling.order, "block": sampling.block, "steps": sampling.steps},
         "examples": engine.examples or fallback_examples,

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from echo_server import serve, serve_engines
-from helpers import read_json
+from helpers import random_model, read_json
 from playwright.sync_api import expect, sync_playwright
-from sentence_models import bidirectional
+from sentence_models import WORDS, bidirectional
+
+from nanochat.engine import Engine
 
 LONG = "one two three four five six seven eight"
 # What the page of release bf1b882 kept in localStorage after a chat with that release's echo server ("stored"), and
@@ -255,6 +257,29 @@ def test_a_block_models_drafts_are_accepted_or_rejected(browser):
         expect(page.locator(".stats")).to_contain_text("9 tokens in 10 forward passes")
         page.select_option("#mode", "diffusion")
         expect(page.locator("#order")).to_be_visible()
+
+
+def test_each_block_model_is_offered_its_own_modes(browser):
+    engines = [
+        Engine(name, random_model("block", WORDS.vocab_size, seq_len=64, draft_head=name == "head"), WORDS, False)
+        for name in ("head", "plain")
+    ]
+    with serve_engines(engines) as address, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(address)
+        offered = page.locator("#mode option:not([hidden])")
+        expect(offered).to_have_text(["default (auto)", "auto", "causal", "diffusion", "speculative", "parallel"])
+        page.select_option("#mode", "parallel")
+        expect(page.locator("#mode-help")).to_contain_text("a whole block a pass")
+        for field, value in {"#max_tokens": "16", "#seed": "1"}.items():
+            page.fill(field, value)
+        send(page, "Mia")  # side by side, where the second model keeps its default
+        expect(page.locator(".stats")).to_contain_text(["tokens in", "tokens in"])
+
+        page.select_option("#versus", "")
+        page.select_option("#model", "plain")
+        expect(offered).to_have_text(["default (causal)", "causal", "diffusion", "speculative"])
+        expect(page.locator("#mode")).to_have_value("")
 
 
 def test_a_chat_that_release_bf1b882_stored_opens_whole_and_goes_on(browser):

@@ -1,6 +1,6 @@
 // What the server has. It is asked once, and every module that imports this one waits for the answer.
 //
-// A model is {name, recipe, chat, context, controls, fills, defaults, examples}: see `_describe` in page_api.py.
+// A model is {name, recipe, chat, context, controls, modes, fills, defaults, examples}: see `_describe` in page_api.py.
 
 import { describeServer } from "./api.js";
 import { showNotice } from "./dom.js";

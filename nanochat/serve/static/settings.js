@@ -10,7 +10,7 @@ const FIELDS = [...NUMBER_FIELDS, "model", "versus", "mode", "order", "tint", "t
 // Fills the menus, and puts back what was stored. The menu of models depends on the tab, so app.js fills that one.
 export function setUpSettings(stored) {
   addOptions("versus", "nothing", server.models.map((model) => model.name));
-  addOptions("mode", "default", server.modes);
+  addOptions("mode", "default", Object.keys(server.modes));
   addOptions("order", "default", server.orders);
   for (const [id, value] of Object.entries(server.defaults)) {
     byId(id).placeholder = value;
@@ -58,9 +58,8 @@ export function settingsFor(model) {
   for (const id of NUMBER_FIELDS) {
     if (byId(id).value !== "") settings[id] = Number(byId(id).value);
   }
-  for (const id of ["mode", "order"]) {
-    if (byId(id).value !== "") settings[id] = byId(id).value;
-  }
+  if (model.modes.includes(byId("mode").value)) settings.mode = byId("mode").value;
+  if (byId("order").value !== "") settings.order = byId("order").value;
   if (byId("refine").checked) settings.refine = server.refine;
   for (const label of controlLabels()) {
     if (!heeds(model, label.dataset.needs)) delete settings[label.dataset.needs];
@@ -76,8 +75,13 @@ function controlLabels() {
 function heeds(model, control) {
   if (!hasControl(model, control)) return false;
   if (control === "mode" || !hasControl(model, "mode")) return true;
-  const mode = byId("mode").value || model.defaults.mode;
-  return mode === "diffusion";
+  return modeOf(model) === "diffusion";
+}
+
+// Of two models side by side, one may lack the chosen mode. It then keeps its default.
+function modeOf(model) {
+  const chosen = byId("mode").value;
+  return model.modes.includes(chosen) ? chosen : model.defaults.mode;
 }
 
 // Brings the panel and the page's colours in line with what is chosen.
@@ -87,16 +91,29 @@ export function showSettings() {
     label.hidden = !models.some((model) => heeds(model, label.dataset.needs));
   }
   byId("versus-row").hidden = server.models.length < 2 || byId("chat").hidden;
+  showModes(models);
   showDefaults(models);
   document.documentElement.dataset.theme = byId("theme").value;
   document.documentElement.dataset.tint = byId("tint").value;
 }
 
+// Offers the modes that the models have, and says what the chosen one does.
+function showModes(models) {
+  const withModes = models.find((model) => hasControl(model, "mode"));
+  if (!withModes) return;
+  const menu = byId("mode");
+  const [defaultOption, ...options] = menu.options;
+  for (const option of options) {
+    option.disabled = !models.some((model) => model.modes.includes(option.value));
+    option.hidden = option.disabled;
+  }
+  if (menu.selectedOptions[0].disabled) menu.value = "";
+  defaultOption.text = `default (${withModes.defaults.mode})`;
+  byId("mode-help").textContent = server.modes[menu.value || withModes.defaults.mode];
+}
+
 // What an empty field stands for, by the first of the models that has such a field.
 function showDefaults(models) {
-  const withModes = models.find((model) => hasControl(model, "mode"));
-  if (withModes) byId("mode").options[0].text = `default (${withModes.defaults.mode})`;
-
   const { defaults } = models.find((model) => model.controls.length > 0) ?? models[0];
   byId("steps").placeholder = defaults.steps ?? "auto";
   byId("block").placeholder = defaults.block;
