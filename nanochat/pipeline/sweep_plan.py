@@ -1,7 +1,6 @@
 """A sweep's plan: where each run trains, and what it all costs. Making it checks every run, and writes nothing."""
 
 import heapq
-import json
 import os
 import re
 import shlex
@@ -26,6 +25,7 @@ from nanochat.pipeline.setup import PlannedModel, SpeedrunSetup, check_training_
 from nanochat.pipeline.stage import Stage, python, torchrun
 from nanochat.pipeline.sweep_grid import GridRun
 from nanochat.report.table import Table
+from nanochat.train.metrics import read_log
 from nanochat.train.plan import Plan, make_plan
 
 SHORT_RUN_SECONDS = 600  # on one GPU. Such a run gains too little from torchrun to take all the GPUs.
@@ -218,9 +218,8 @@ def _planned_run(setup: SpeedrunSetup, run: GridRun, model: PlannedModel, ranks:
 
 def _has_logged_its_end(tag: str, steps: int) -> bool:
     """A run saves its last step before it validates it, and may have been killed between the two."""
-    path = checkpoint.tag_dir(tag) / "metrics.jsonl"
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return bool(lines) and json.loads(lines[-1])["step"] == steps
+    lines = read_log(checkpoint.tag_dir(tag))
+    return bool(lines) and lines[-1]["step"] == steps
 
 
 def _scoring_stage(setup: SpeedrunSetup, runs: list[PlannedRun], flags: list[str]) -> Stage:
