@@ -79,7 +79,8 @@ def print_plan(name: str, sweep: SweepPlan) -> None:
         hardware = f"{sweep.setup.ranks} x {machine.name}" + ("" if machine.is_here else ", not on this machine")
     else:
         hardware = f"the {machine.name.upper()}, {sweep.lanes} at a time"
-    print(f"Sweep {name}, in {base_dir()}: {len(sweep.runs)} run(s) on {hardware}\n")
+    vocab_size = sweep.runs[0].plan.config.vocab_size
+    print(f"Sweep {name}, in {base_dir()}\n{len(sweep.runs)} run(s) with a vocabulary of {vocab_size}, on {hardware}\n")
     print(sweep_plan.describe_cost(sweep), flush=True)
 
 

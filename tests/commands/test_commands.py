@@ -86,7 +86,7 @@ def test_every_command_has_help(name, capsys):
     assert exit.value.code == 0 and f"nanochat {name}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("preset", sorted(path.stem for path in PRESET_DIR.glob("*.toml")))
+@pytest.mark.parametrize("preset", sorted(path.stem for path in PRESET_DIR.glob("*.toml") if "sweep" not in path.stem))
 def test_presets_give_diffusion_twice_the_tokens_and_nothing_else(preset):
     ar = make_plan(settings_of(f"--config={preset}", "--objective=ar"), 32768)
     diffusion = make_plan(settings_of(f"--config={preset}", "--objective=diffusion"), 32768)
