@@ -23,6 +23,7 @@ from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.noise import Noise
 
 SEED = 0  # of the noise and the positions: the same for every model and every step
+SPANS_AT_ONCE = 512  # whose requests are in memory together. Each holds a copy of the row up to its position.
 DOCUMENT_KEY_TOKENS = 32  # documents that begin with as many equal tokens are taken for copies
 
 
@@ -129,7 +130,7 @@ def sample_positions(rows: Tensor, tokenizer: Tokenizer, n_positions: int, runti
         row = int(np.searchsorted(first_numbers, number, side="right")) - 1
         ordinary_positions = 1 + np.flatnonzero(is_ordinary[tokens[row, 1:]])
         position = int(ordinary_positions[number - first_numbers[row]])
-        prefix = tokens[row, : position + 1].astype(np.int32)
+        prefix = tokens[row, : position + 1]  # a view
         spans.append(Span(prefix, start=position, prefix_group=row, origin=1))
     return spans
 
@@ -140,7 +141,13 @@ def left_to_right(
     """The bits of all ranks' one-token spans by the left-to-right likelihood, with `stride` tokens predicted a pass."""
     span_bytes = tokenizer.token_bytes[[int(span.tokens[-1]) for span in spans]].tolist()
     with timings.measure("chain", runtime, amount=len(spans) * runtime.world_size):
-        log_probs = model.scorer.log_probs(spans, Scoring("chain", stride=stride))
+        log_probs = []
+        for start in range(0, len(spans), SPANS_AT_ONCE):
+            # Rows may be stored in two bytes a token, which need not hold the mask's id.
+            chunk = [
+                span._replace(tokens=span.tokens.astype(np.int32)) for span in spans[start : start + SPANS_AT_ONCE]
+            ]
+            log_probs += model.scorer.log_probs(chunk, Scoring("chain", stride=stride))
         all_log_probs = np.concatenate(runtime.gather(log_probs))
         all_bytes = np.concatenate(runtime.gather(span_bytes))
     return PositionBits((-all_log_probs / math.log(2)).tolist(), all_bytes.tolist())

@@ -9,6 +9,7 @@ from helpers import CPU, random_model, read_json, train
 from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import bpb, one_pass
+from nanochat.inference.scoring import Scorer
 from scripts import base_eval
 
 
@@ -64,3 +65,19 @@ def test_only_the_default_budget_is_cut_to_one_pass(small, tmp_path):
     beyond = (in_split // 1024 + 2) * 1024
     assert tokens(f"--split-tokens={beyond}") == beyond
     assert tokens(f"--max-split-tokens={beyond}") <= in_split
+
+
+def test_sampled_positions_are_scored_in_chunks_and_copy_no_row_before(small, monkeypatch):
+    tokenizer = Tokenizer.load()
+    model = random_model("diffusion", vocab_size=tokenizer.vocab_size)
+    rows = bpb.read_rows(tokenizer, "val", 4 * 32, batch_size=2, seq_len=16, runtime=CPU, flag="")
+    spans = bpb.sample_positions(rows, tokenizer, 20, CPU)
+    assert all(np.shares_memory(span.tokens, rows.numpy()) for span in spans)
+    at_once = bpb.left_to_right(model, spans, tokenizer, CPU).bits
+
+    sizes = []
+    run = Scorer.run
+    monkeypatch.setattr(Scorer, "run", lambda scorer, requests: sizes.append(len(requests)) or run(scorer, requests))
+    monkeypatch.setattr(bpb, "SPANS_AT_ONCE", 8)
+    assert np.allclose(bpb.left_to_right(model, spans, tokenizer, CPU).bits, at_once, atol=1e-4)
+    assert sizes == [8, 8, 4]
