@@ -67,7 +67,7 @@ class BlockDiffusion(Objective):
     causal = True
     loss_is_bound = True
     extra_tokens = 1  # the mask
-    recipes = {"plain": BlockRecipe(draft_head=True)}
+    recipes = {"plain": BlockRecipe(draft_head=True, fim_share=0.1)}
     ar_first = 1.0
     controls = ("mode", "order", "steps", "refine")
     base_defaults = {"mode": "causal", "order": "entropy"}
