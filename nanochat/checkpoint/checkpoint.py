@@ -7,7 +7,7 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -27,6 +27,7 @@ from nanochat.model.gpt import GPT
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.protocol import Objective
+from nanochat.objectives.recipe import unknown_option
 
 
 class Source(NamedTuple):
@@ -123,6 +124,9 @@ class Checkpoint:
 
     @property
     def config(self) -> GPTConfig:
+        unknown = self.meta.get("model_config", {}).keys() - {each.name for each in fields(GPTConfig)}
+        if unknown:
+            raise unknown_option(min(unknown))
         try:
             return GPTConfig(**self.meta["model_config"])
         except (KeyError, TypeError) as error:

@@ -40,6 +40,13 @@ def ar_share_option(default: float) -> Any:
     return option(default, "fraction of the FLOPs for plain AR training of the same weights", type=fraction)
 
 
+def unknown_option(option: str) -> UserError:
+    return UserError(
+        f"This model was trained with the option {option}, which this code does not have. "
+        "Open it with the version that trained it."
+    )
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Has no options. An objective that needs some subclasses it."""
@@ -60,11 +67,11 @@ class Recipe:
 
     @classmethod
     def from_json(cls: type[RecipeType], stored: RecipeJson) -> RecipeType:
-        own = {each.name for each in fields(cls)}
-        unknown = stored.keys() - own - set(FORMAT_1_KEYS)
+        own = {each.name: each.metadata.get("choices") for each in fields(cls)}
+        unknown = [name for name in stored if name not in own and name not in FORMAT_1_KEYS]
+        for name, choices in own.items():
+            if choices and name in stored and stored[name] not in choices:
+                unknown.append(f"{name}={stored[name]}")
         if unknown:
-            raise UserError(
-                f"This model was trained with the option {min(unknown)}, which this code does not have. "
-                "Open it with the version that trained it."
-            )
+            raise unknown_option(min(unknown))
         return cls(**{name: value for name, value in stored.items() if name in own})

@@ -34,3 +34,15 @@ def test_the_option_is_named(chatty, line):
         path.write_text(json.dumps(meta))
     with pytest.raises(SystemExit, match="the option warp, which this code does not have"):
         main(shlex.split(line.format(base=chatty)))
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "named"), [("recipe", "noise_schedule", "noise_schedule=sqrt"), ("model_config", "warp", "warp")]
+)
+def test_so_is_an_unknown_value_or_part_of_the_network(chatty, part, key, named):
+    for path in chatty.glob("base_checkpoints/diffusion-d2/meta_*.json"):
+        meta = read_json(path)
+        meta[part][key] = "sqrt"
+        path.write_text(json.dumps(meta))
+    with pytest.raises(SystemExit, match=f"the option {named}, which this code does not have"):
+        main(["generate", "-g", "diffusion-d2", "-p", "Mia"])
