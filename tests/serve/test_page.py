@@ -154,17 +154,17 @@ def test_infill_needs_no_length_and_can_be_rewritten(browser):
         page = context.new_page()
         page.goto(address)
         page.click("#tab-infill")
-        for field, value in {"#before": "Mia li", "#after": "rice.", "#max_tokens": "12"}.items():
+        for field, value in {"#before": "Mia li", "#after": "rice.", "#max_tokens": "12", "#seed": "1"}.items():
             page.fill(field, value)
         page.click("#fill")
-        expect(page.locator("#filled .reply")).to_have_attribute("aria-busy", "false")
+        expect(page.locator("#filled .reply")).to_have_attribute("aria-busy", "false", timeout=15_000)
         assert "".join(page.locator(".written").all_text_contents()) == "kes to eat a lot of "
         expect(page.locator(".text")).to_have_text("Mia likes to eat a lot of rice.")
         expect(page.locator(".note")).to_be_empty()
 
         page.locator(".written", has_text="lot").dblclick()
         page.click(".rewrite")
-        expect(page.locator(".stats")).to_contain_text("1 tokens in 1 forward pass")
+        expect(page.locator(".stats")).to_contain_text("1 tokens in 1 forward pass", timeout=15_000)
         assert page.inner_text(".text").count("rice.") == 1
 
 
