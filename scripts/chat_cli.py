@@ -41,7 +41,7 @@ class Chat:
         request, n_dropped = self.engine.chat_request(self.system + turns, self.max_tokens, sampling)
         if n_dropped:
             print(f"(The oldest {n_dropped} messages no longer fit the context, and were dropped.)", file=sys.stderr)
-        update, _ = terminal.show(self.engine, at_least(request, self.min_tokens), lead)
+        update, _ = terminal.show(self.engine, at_least(request, self.min_tokens), lead)[-1]
         self.history = [*turns[n_dropped:], {"role": "assistant", "content": self.engine.text(update.tokens)}]
 
 

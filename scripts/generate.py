@@ -15,19 +15,34 @@ from nanochat.common.flags import Parser, positives
 from nanochat.common.runtime import start_runtime
 from nanochat.engine import Engine, at_least, new_tokens
 from nanochat.inference.sampling import SamplingParams
+from nanochat.inference.sequence import GenerationRequest
 from nanochat.infill import templates
 from nanochat.infill.gap import make_gap
 from nanochat.report import terminal
+from nanochat.report.unmasking import Part, figure_path, write_figure
 
 
 @dataclass
 class Written:
-    """The model's own tokens, and what they cost."""
+    """The requests that made the text, in order, and the time that they took."""
 
-    tokens: list[int] = field(default_factory=list)
-    passes: int = 0
+    parts: list[Part] = field(default_factory=list)
     seconds: float = 0.0
-    finish: str | None = None
+
+    def add(self, request: GenerationRequest, history: list[terminal.TimedUpdate], after: str = "") -> None:
+        self.parts.append(Part(request, [timed.update for timed in history], after))
+        self.seconds += history[-1].seconds
+
+    def to_json(self, engine: Engine) -> dict[str, object]:
+        tokens = [token for part in self.parts for token in new_tokens(part.request, part.updates[-1].tokens)]
+        return {
+            "text": engine.text(tokens),
+            "tokens": len(tokens),
+            "token_ids": tokens,
+            "forward_passes": sum(part.updates[-1].passes for part in self.parts),
+            "seconds": self.seconds,
+            "finish_reason": self.parts[-1].updates[-1].finish,
+        }
 
 
 def build_parser() -> Parser:
@@ -40,7 +55,13 @@ def build_parser() -> Parser:
     length_help = "exactly this many tokens, in all or in each gap; by default the model chooses, up to -m"
     add("--length", type=positives, metavar="N[,N]", help=length_help)
     add("--json", metavar="FILE", help="also write the new text and its cost here")
+    add("--figure", type=figure_path, metavar="FILE", help="also draw the decoding, as .svg or .gif")
     return parser
+
+
+def leading_text(engine: Engine, args: argparse.Namespace) -> str:
+    """A document starts with the prompt, and a reply does not."""
+    return "" if engine.is_chat else args.prompt
 
 
 def gap_lengths(args: argparse.Namespace) -> list[int]:
@@ -66,29 +87,24 @@ def write_at_once(engine: Engine, args: argparse.Namespace, sampling: SamplingPa
         request = templates.with_length(engine, request, gap_lengths(args)[0])
     else:
         request = at_least(request, args.min_tokens)
-    update, seconds = terminal.show(engine, request, lead="" if engine.is_chat else args.prompt)
-    return Written(new_tokens(request, update.tokens), update.passes, seconds, update.finish)
+    written = Written()
+    written.add(request, terminal.show(engine, request, leading_text(engine, args)))
+    return written
 
 
 def write_gap_by_gap(engine: Engine, args: argparse.Namespace, sampling: SamplingParams) -> Written:
     """Each gap sees the text so far and its own suffix. The last is shown as it is written."""
     question = args.prompt if engine.is_chat else ""
-    before = "" if engine.is_chat else args.prompt
+    before = leading_text(engine, args)
     lengths = gap_lengths(args) if args.length else [None] * len(args.suffix)
     written = Written()
     for number, (suffix, length) in enumerate(zip(args.suffix, lengths, strict=True), 1):
         is_last = number == len(args.suffix)
         opening = engine.prompt_request(question, length or args.max_tokens, sampling)
         gap = make_gap(engine, opening, before, suffix, length or args.min_tokens, closed=engine.is_chat and is_last)
-        if is_last:
-            update, seconds = terminal.show(engine, gap, lead=before)
-        else:
-            *_, (update, seconds) = terminal.timed_updates(engine, gap)
-        before += engine.text(update.tokens) + suffix
-        written.tokens += update.tokens
-        written.passes += update.passes
-        written.seconds += seconds
-        written.finish = update.finish
+        history = terminal.show(engine, gap, lead=before) if is_last else list(terminal.timed_updates(engine, gap))
+        written.add(gap, history, after=suffix)
+        before += engine.text(history[-1].update.tokens) + suffix
     return written
 
 
@@ -107,15 +123,9 @@ def main(argv: list[str] | None) -> None:
         else:
             written = write_at_once(engine, args, sampling)
     if args.json:
-        result = {
-            "text": engine.text(written.tokens),
-            "tokens": len(written.tokens),
-            "token_ids": written.tokens,
-            "forward_passes": written.passes,
-            "seconds": written.seconds,
-            "finish_reason": written.finish,
-        }
-        write_json(Path(args.json), result)
+        write_json(Path(args.json), written.to_json(engine))
+    if args.figure:
+        write_figure(args.figure, engine, leading_text(engine, args), written.parts)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ class TimedUpdate(NamedTuple):
     seconds: float  # spent decoding so far, without the time that showing the text took
 
 
-def show(engine: Engine, request: GenerationRequest, lead: str = "") -> TimedUpdate:
-    """Decode the request, and print `lead`, its text, and any text that follows it. Returns the last update."""
+def show(engine: Engine, request: GenerationRequest, lead: str = "") -> list[TimedUpdate]:
+    """Decode the request, and print `lead`, its text, and any text that follows it. Returns all the updates."""
     if sys.stdout.isatty():
         return _animate(engine, request, lead)
     return _print_committed(engine, request, lead)
@@ -56,21 +56,25 @@ def _text_after(request: GenerationRequest) -> str:
     return request.after if isinstance(request, Gap) else ""
 
 
-def _print_committed(engine: Engine, request: GenerationRequest, lead: str) -> TimedUpdate:
+def _print_committed(engine: Engine, request: GenerationRequest, lead: str) -> list[TimedUpdate]:
     text = CommittedText(engine, replace(request, template=None))  # so that the text between the gaps is printed too
     print(lead, end="")
+    history = []
     for timed in timed_updates(engine, request):
+        history.append(timed)
         print(text.take(timed.update), end="", flush=True)
     print(_text_after(request), flush=True)
-    return timed
+    return history
 
 
-def _animate(engine: Engine, request: GenerationRequest, lead: str) -> TimedUpdate:
+def _animate(engine: Engine, request: GenerationRequest, lead: str) -> list[TimedUpdate]:
     """Draw the whole text, masks included, after every pass."""
     console = Console(force_terminal=True)
     last_drawn = time.perf_counter()
+    history = []
     with Live(console=console, auto_refresh=False) as live:
         for timed in timed_updates(engine, request):
+            history.append(timed)
             update = timed.update
             text = lead + engine.text(update.tokens, MASK_SIGN) + _text_after(request)
             lines = wrap(text, max(1, console.width - 1))
@@ -83,7 +87,7 @@ def _animate(engine: Engine, request: GenerationRequest, lead: str) -> TimedUpda
             if update.committed < len(update.tokens):
                 time.sleep(max(0.0, last_drawn + FRAME_SECONDS - time.perf_counter()))
             last_drawn = time.perf_counter()
-    return timed
+    return history
 
 
 def _as_text(lines: list[str]) -> Text:

@@ -105,11 +105,15 @@ def test_min_tokens_keeps_a_text_from_ending(model):
 def test_generate_fills_several_gaps_in_turn(monkeypatch, tmp_path, capsys):
     engine = bidirectional()
     monkeypatch.setattr(nanochat.options, "load", lambda args, runtime: engine)
-    generate.main(["-p", "Mia ", "--suffix", "eat", "--suffix", " rice.", "-t0", "-m8", f"--json={tmp_path / 'out'}"])
+    files = [f"--json={tmp_path / 'out'}", f"--figure={tmp_path / 'out.svg'}"]
+    generate.main(["-p", "Mia ", "--suffix", "eat", "--suffix", " rice.", "-t0", "-m8", *files])
     assert capsys.readouterr().out == "Mia likes to eat a lot of rice.\n"
     written = read_json(tmp_path / "out")
     assert written["text"] == WORDS.decode(written["token_ids"]) == "likes to  a lot of"
     assert written["finish_reason"] == "stop"
+    figure = (tmp_path / "out.svg").read_text(encoding="utf-8")
+    assert f"Pass {written['forward_passes']} of {written['forward_passes']}" in figure
+    assert "lot" in figure
 
 
 @pytest.mark.parametrize("command", [generate, chat_cli])
