@@ -135,7 +135,7 @@ class Objective(ScoringRules, Protocol):
 
     def commit_draft(self, state: SequenceState, drafted: list[SampledToken]) -> None:
         """The same for the draft head's tokens, if `commit` asked for some by setting `state.draft_input`."""
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} asks for a draft, and has no commit_draft")
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -173,7 +173,7 @@ class Objective(ScoringRules, Protocol):
 
     def left_to_right_examples(self, tokens: np.ndarray, loss_mask: np.ndarray, length: int) -> list[Example]:
         """In place of `chat_examples` for some conversations: every token of the replies, given the text before it."""
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} has a left_to_right_share, and no left_to_right_examples")
 
     def chat_batches(
         self, packed: Batch, end_tokens: Collection[int], rng: np.random.Generator, validation: bool
