@@ -21,7 +21,7 @@ from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest, S
 # The live sequences and their inputs -> (N, V) logits at the wanted positions, one sequence after another.
 Forward = Callable[[Sequence[SequenceState], Sequence[ForwardInput]], Tensor]
 # A pass takes nearly as long for one token as for about this many, over all its sequences.
-CHEAP_TOKENS_ON_CPU = 8
+CHEAP_TOKENS_ON_CPU = 10
 CHEAP_TOKENS_ON_CUDA = 256
 
 

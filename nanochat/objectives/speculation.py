@@ -18,9 +18,9 @@ from nanochat.inference.sampling import SampledToken
 from nanochat.inference.sequence import MOST_BRANCHES, DraftInput, ForwardInput, SequenceState, Window
 from nanochat.objectives.mdlm_scoring import Denoiser
 
-SHORT_DRAFT = 3  # tokens. On prose, a further one stands too seldom to repay its step of the head.
+SHORT_DRAFT = 4  # tokens. On prose, a further one stands too seldom to repay its step of the head.
 LONG_DRAFT = MOST_BRANCHES - 1  # for a predictable text,
-PREDICTABLE = 3.5  # which is one that has made more tokens a check than this so far
+PREDICTABLE = 4  # which is one that has made more tokens a check than this so far
 
 
 def _block_size(denoiser: Denoiser) -> int:
