@@ -38,7 +38,7 @@ class Contents:
 class DecodingTest(NamedTuple):
     """All the results of decode_eval on one set of questions or texts."""
 
-    plot: Plot | None
+    plots: list[Plot]
     table: Table
 
 
@@ -137,7 +137,7 @@ def _decoding_tests(identities: dict[str, str]) -> list[DecodingTest]:
         for result in store.recorded(identity, "decoding"):
             by_model = by_test.setdefault(result["test"], {})
             by_model.setdefault(name, []).append(result)
-    return [DecodingTest(_decoding_plot(models), _decoding_table(test, models)) for test, models in by_test.items()]
+    return [DecodingTest(_decoding_plots(models), _decoding_table(test, models)) for test, models in by_test.items()]
 
 
 def _is_judged(models: DecodingByModel) -> bool:
@@ -145,23 +145,42 @@ def _is_judged(models: DecodingByModel) -> bool:
     return any("perplexity" in result for results in models.values() for result in results)
 
 
-def _decoding_point(result: RecordedDecoding) -> Point:
-    passes_per_token = 1 / result["tokens_a_pass"]
+def _decoding_point(x: float, result: RecordedDecoding, label: str) -> Point:
     if "perplexity" in result:
-        margin = Z_95 * result["perplexity_standard_error"]
-        return Point(passes_per_token, result["perplexity"], margin, result["way"])
-    return Point(passes_per_token, result["accuracy"], label=result["way"])
+        return Point(x, result["perplexity"], Z_95 * result["perplexity_standard_error"], label)
+    return Point(x, result["accuracy"], label=label)
 
 
-def _decoding_plot(models: DecodingByModel) -> Plot | None:
-    series = {}
-    for name, results in models.items():
-        # A model that wrote no token at all has no cost per token.
-        series[name] = [_decoding_point(result) for result in results if result["tokens_a_pass"] > 0]
-    if not any(series.values()):
-        return None
+def _speed_label(result: RecordedDecoding, with_batch_size: bool) -> str:
+    """With the entropy, for repetitive text gets a good perplexity."""
+    parts = [result["way"]]
+    if "entropy" in result:
+        parts.append(f"entropy {result['entropy']:.2f}")
+    if with_batch_size:
+        parts.append(f"{result['batch_size']} at once")
+    return ", ".join(parts)
+
+
+def _decoding_plots(models: DecodingByModel) -> list[Plot]:
+    """Quality against forward passes, and against speed. A model that wrote no token at all has neither."""
+    written = {name: [each for each in results if each["tokens_a_pass"] > 0] for name, results in models.items()}
+    batch_sizes = {result["batch_size"] for results in written.values() for result in results}
+    if not batch_sizes:
+        return []
+    batches_differ = len(batch_sizes) > 1
+    by_passes = {}
+    by_speed = {}
+    for name, results in written.items():
+        by_passes[name] = [_decoding_point(1 / each["tokens_a_pass"], each, each["way"]) for each in results]
+        by_speed[name] = [
+            _decoding_point(each["tokens_a_second"], each, _speed_label(each, batches_differ)) for each in results
+        ]
     quality = "perplexity (lower is better)" if _is_judged(models) else "fraction exactly right"
-    return Plot("decoding", charts.scatter("Quality against passes", "forward passes a token", quality, series))
+    speed = "tokens a second" if batches_differ else f"tokens a second, {min(batch_sizes)} text(s) at once"
+    return [
+        Plot("decoding", charts.scatter("Quality against passes", "forward passes a token", quality, by_passes)),
+        Plot("decoding-speed", charts.scatter("Quality against speed", speed, quality, by_speed)),
+    ]
 
 
 def _decoding_row(name: str, result: RecordedDecoding) -> Row:

@@ -142,3 +142,12 @@ def test_only_a_model_with_a_draft_head_has_a_figure_at_one_pass_a_block():
     assert "one pass a block" not in comparison.make_table(results).text()
     results["block"] = base_result(bpb=bpb(1.1) | {"parallel": 1.25})
     assert "| exact bpb, one pass a block |  |  | 1.2500 |" in comparison.make_table(results).markdown()
+
+
+def test_the_plot_of_speed_has_each_entropy_and_does_not_hide_unlike_batches():
+    judged = {"perplexity": 9.0, "perplexity_standard_error": 0.5, "entropy": 3.0, "way": "default"}
+    result = judged | {"tokens_a_pass": 2.0, "tokens_a_second": 30.0, "batch_size": 1}
+    _, alike = html_report._decoding_plots({"a": [result]})
+    assert "a, default, entropy 3.00<" in alike.svg and "1 text(s) at once" in alike.svg
+    _, unlike = html_report._decoding_plots({"a": [result], "b": [result | {"batch_size": 32}]})
+    assert "b, default, entropy 3.00, 32 at once" in unlike.svg

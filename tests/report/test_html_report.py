@@ -45,7 +45,7 @@ def test_the_report_has_every_part_and_keeps_text_as_text(chatty):
     assert "src=" not in page
     assert all(target.startswith("#") for target in re.findall(r"url\((.*?)\)", page))
     links = [target for target in re.findall(r'href="(.*?)"', page) if not target.startswith("#")]
-    assert len(links) == 4
+    assert len(links) == 5
     for link in links:
         assert link.startswith(SVG_LINK)
         svg = base64.b64decode(link.removeprefix(SVG_LINK))
