@@ -103,7 +103,8 @@ def _served_models(setup: SpeedrunSetup) -> list[str]:
     tags = infilling + [tag for tag in setup.tags if tag not in infilling]
     if not setup.request.has_chat:
         return [f"base/{tag}" for tag in tags]
-    names = tags + [f"base/{tag}" for tag in infilling]
+    filling_middles = [model.tag for model in setup.models if getattr(model.plan.recipe, "fim_share", 0)]
+    names = tags + [f"base/{tag}" for tag in infilling + filling_middles]
     return names + [f"rl/{tag}" for tag in tags] if setup.request.rl else names
 
 
