@@ -1,4 +1,4 @@
-"""Ways to fill a gap, and the rule that chooses among them. Both kinds of model propose some, and keep the best by
+"""Ways to fill a gap, and the rule that ranks them. Both kinds of model propose some, and rank them by
 
 log p(the first tokens of the second text | the first text, the candidate) - LENGTH_PENALTY * its length
 """
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.inference.scoring import Scorer, Scoring, Span
-from nanochat.inference.sequence import Update
+from nanochat.inference.sequence import GenerationRequest, Update
 from nanochat.infill.edges import AS_TYPED, Completion, Edge, both_edges, likeliest_completions
 from nanochat.infill.gap import Gap
+from nanochat.objectives.language_model import LanguageModel
 
 SCORED_SUFFIX = 4  # tokens after the gap. Later ones hardly depend on how it is filled.
 LENGTH_PENALTY = 0.1  # nats a token: a prior for short gaps, which decides where the model cannot tell
@@ -69,11 +70,18 @@ class _Text(NamedTuple):
     middle: range | None
 
 
-def likeliest(scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[Candidate]) -> int:
-    """The index of the candidate after whose middle the second text is likeliest to start. It takes one batch.
+def rank(scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[Candidate]) -> list[Candidate]:
+    """By the rule above, the best first. The middles' own tokens are not scored, or the shortest would always win."""
+    scores = log_likelihoods(scorer, tokenizer, gap, candidates, with_middles=False)
+    lengths = np.array([len(candidate.middle) for candidate in candidates])
+    penalties = LENGTH_PENALTY * np.minimum(lengths, PENALISED_TOKENS)
+    return [candidates[index] for index in np.argsort(penalties - scores, kind="stable")]
 
-    The middle's own tokens are not scored, or the shortest would always win. The words at its edges are.
-    """
+
+def log_likelihoods(
+    scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[Candidate], with_middles: bool
+) -> np.ndarray:
+    """Of the words at each candidate's edges and the start of the second text, left to right, in one batch."""
     texts = [_whole_text(tokenizer, gap, candidate) for candidate in candidates]
     # Scoring starts where the texts first differ, and ends SCORED_SUFFIX tokens after they last do.
     start = _count_alike([text.tokens[: text.middle.start] if text.middle else text.tokens for text in texts])
@@ -85,14 +93,22 @@ def likeliest(scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[C
     owners = []
     for index, text in enumerate(texts):
         end = len(text.tokens) - n_unscored
-        parts = [range(start, text.middle.start), range(text.middle.stop, end)] if text.middle else [range(start, end)]
+        parts = [range(start, end)]
+        if text.middle and not with_middles:
+            parts = [range(start, text.middle.start), range(text.middle.stop, end)]
         for part in filter(None, parts):
             kept = [tokenizer.bos, *text.tokens[1 + n_dropped : part.stop]]
             spans.append(Span(np.array(kept), part.start - n_dropped))
             owners.append(index)
-    scores = np.bincount(owners, weights=scorer.log_probs(spans, Scoring()), minlength=len(texts))
-    lengths = np.array([len(candidate.middle) for candidate in candidates])
-    return int(np.argmax(scores - LENGTH_PENALTY * np.minimum(lengths, PENALISED_TOKENS)))
+    return np.bincount(owners, weights=scorer.log_probs(spans, Scoring()), minlength=len(texts))
+
+
+def decode_together(model: LanguageModel, requests: list[GenerationRequest]) -> list[list[Update]]:
+    """All the updates of each request."""
+    histories: list[list[Update]] = [[] for _ in requests]
+    for update in model.decode(requests):
+        histories[update.row].append(update)
+    return histories
 
 
 def _whole_text(tokenizer: Tokenizer, gap: Gap, candidate: Candidate) -> _Text:

@@ -13,7 +13,7 @@ from nanochat.engine import Engine
 from nanochat.inference.scoring import Scorer, ScoringRequest
 from nanochat.inference.sequence import GenerationRequest, Update
 from nanochat.infill import edges
-from nanochat.infill.candidates import NO_MIDDLE, Candidate, Plan, edge_candidates, likeliest, within_limits
+from nanochat.infill.candidates import NO_MIDDLE, Candidate, Plan, decode_together, edge_candidates, rank, within_limits
 from nanochat.infill.gap import Gap, fim_prompt
 
 N_EDGE_LENGTHS = 16  # over which the token at the gap's right edge is guessed
@@ -37,16 +37,14 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     pairs = [pair for pair in pairs if pair.n_tokens(tokenizer) <= gap.max_tokens] or [Candidate()]
 
     # Write a middle for each pair, in one batch. Each place where one could be cut is a candidate.
-    histories: list[list[Update]] = [[] for _ in pairs]
-    for update in engine.model.decode([_middle_request(engine, gap, pair) for pair in pairs]):
-        histories[update.row].append(update)
+    histories = decode_together(engine.model, [_middle_request(engine, gap, pair) for pair in pairs])
     history_of = dict.fromkeys(joins, NO_MIDDLE)
     for pair, history in zip(pairs, histories, strict=True):
         written = tuple(history[-1].tokens)
         for length in range(len(written) + 1):
             history_of[pair._replace(middle=written[:length])] = history
     candidates = within_limits(tokenizer, gap, list(history_of))
-    best = candidates[likeliest(_scorer(engine), tokenizer, gap, candidates)]
+    best = rank(_scorer(engine), tokenizer, gap, candidates)[0]
 
     passes += max(history[-1].passes for history in histories) - history_of[best][-1].passes
     return Plan(best, _replay(history_of[best], len(best.middle)), passes)

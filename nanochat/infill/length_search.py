@@ -2,11 +2,9 @@
 
 Put n masks after the first text, and ask how likely the second text is to start right after them. That is
 p(after | before, n), summed over all that the gap could hold, so no length has to be filled to be judged. By Bayes'
-rule it is all that the posterior of n needs, beside a prior. All the lengths are scored in one batch, and the best is
-then filled like any gap of a known length.
+rule it is all that the posterior of n needs, beside a prior. All the lengths are scored in one batch, and only the
+best few are filled.
 """
-
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,8 +17,10 @@ from nanochat.infill.candidates import (
     SCORED_CONTEXT,
     Candidate,
     Plan,
+    decode_together,
     edge_candidates,
-    likeliest,
+    log_likelihoods,
+    rank,
     within_limits,
 )
 from nanochat.infill.gap import Gap
@@ -28,13 +28,15 @@ from nanochat.infill.templates import fill_request
 from nanochat.objectives.mdlm import MaskedDiffusion
 
 N_LENGTHS = 32  # that are tried, from the least that is allowed
+N_FILLED = 3  # of those. With more, the likeliest text would too often be merely the shortest.
 N_EDGE_LENGTHS = 12  # over which the tokens at the gap's edges are guessed
 
 
 def plan(engine: Engine, gap: Gap) -> Plan:
     if gap.is_exact:
         [only] = _with_each_length(engine, gap, [Candidate()])
-        return Plan(only, _fill(engine, gap, only), passes=0)
+        updates = engine.model.decode([_request(engine, gap, only)])
+        return Plan(only, (_middle_alone(update, only) for update in updates), passes=0)
 
     tokenizer = engine.tokenizer
     left = edges.left_edge(tokenizer, gap.before)
@@ -50,8 +52,8 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     # If no completion fits the limits, the texts stay as they were typed.
     candidates = _with_each_length(engine, gap, pairs) or _with_each_length(engine, gap, [Candidate()])
     candidates += within_limits(tokenizer, gap, joins)
-    best = candidates[likeliest(engine.model.scorer, tokenizer, gap, candidates)]
-    return Plan(best, _fill(engine, gap, best), passes)
+    shortlist = rank(engine.model.scorer, tokenizer, gap, candidates)[:N_FILLED]
+    return _best_filling(engine, gap, shortlist, passes)
 
 
 def _objective(engine: Engine) -> MaskedDiffusion:
@@ -85,13 +87,28 @@ def _with_each_length(engine: Engine, gap: Gap, pairs: list[Candidate]) -> list[
     return candidates
 
 
-def _fill(engine: Engine, gap: Gap, candidate: Candidate) -> Iterator[Update]:
-    length = len(candidate.middle)
-    if not length:
-        yield from NO_MIDDLE
-        return
+def _best_filling(engine: Engine, gap: Gap, shortlist: list[Candidate], passes: int) -> Plan:
+    """Fill them all in one batch, and keep the likeliest text. A length can look right and yet have no good filling."""
+    masked = [candidate for candidate in shortlist if candidate.middle]
+    histories = decode_together(engine.model, [_request(engine, gap, candidate) for candidate in masked])
+    history_of = {candidate: NO_MIDDLE for candidate in shortlist if not candidate.middle}
+    for candidate, history in zip(masked, histories, strict=True):
+        updates = [_middle_alone(update, candidate) for update in history]
+        history_of[candidate._replace(middle=tuple(updates[-1].tokens))] = updates
+    filled = list(history_of)
+    scores = log_likelihoods(engine.model.scorer, engine.tokenizer, gap, filled, with_middles=True)
+    best = filled[scores.argmax()]
+    passes += max(history[-1].passes for history in history_of.values()) - history_of[best][-1].passes + 1
+    return Plan(best, history_of[best], passes)
+
+
+def _request(engine: Engine, gap: Gap, candidate: Candidate) -> GenerationRequest:
     before, after = candidate.sides(engine.tokenizer, gap)
-    opening = GenerationRequest([*gap.prompt, *before], length, gap.sampling)
-    request = fill_request(engine, opening, [MASK] * length + after, gap.closing)
-    for update in engine.model.decode([request]):
-        yield update._replace(tokens=update.tokens[:length], committed=min(update.committed, length))
+    opening = GenerationRequest([*gap.prompt, *before], gap.max_tokens, gap.sampling)
+    return fill_request(engine, opening, [MASK] * len(candidate.middle) + after, gap.closing)
+
+
+def _middle_alone(update: Update, candidate: Candidate) -> Update:
+    """Without the text after the gap, which is part of the request's template."""
+    length = len(candidate.middle)
+    return update._replace(tokens=update.tokens[:length], committed=min(update.committed, length))

@@ -1,5 +1,6 @@
 """Gaps of unknown length, and the least length of a text."""
 
+import numpy as np
 import pytest
 from helpers import random_model, read_json
 from sentence_models import WORDS, bidirectional, fill_in_middle
@@ -48,13 +49,30 @@ def test_nothing_is_written_only_if_that_is_allowed(model):
     assert infill(model, "Mia lives", " in Oslo.") != ""
 
 
+def test_a_length_that_looks_right_and_has_no_good_filling_loses():
+    """This model is sure that "Oslo." follows any three masks, and so fills those with nonsense."""
+    engine = bidirectional()
+    truth = engine.model.probabilities
+    mask_id = engine.model.objective.mask_id
+    oslo = WORDS.encode(" Oslo.")
+
+    def probabilities(text):
+        table = truth(text)
+        if text[2:5] == [mask_id] * 3 and len(text) > 8:
+            table[5:7] = np.eye(WORDS.vocab_size)[oslo]
+        return table
+
+    engine.model.probabilities = probabilities
+    assert infill(Model(engine), "Mia", " Oslo.") == " lives in"
+
+
 def test_a_long_text_is_cropped_for_the_search_and_read_whole_for_the_filling(monkeypatch):
     monkeypatch.setattr(candidates, "SCORED_CONTEXT", 3)
     model = Model(bidirectional())
     infill(model, "Mia likes to eat a lot", ".", max_tokens=2)
-    first, *_, last = model.engine.model.inputs
-    assert first[:4] == WORDS.encode_document(" eat a lot")
-    assert last[:7] == WORDS.encode_document("Mia likes to eat a lot")
+    inputs = model.engine.model.inputs
+    assert inputs[0][:4] == WORDS.encode_document(" eat a lot")
+    assert WORDS.encode_document("Mia likes to eat a lot") in [text[:7] for text in inputs]
 
 
 @pytest.mark.parametrize("mode", [None, *MODES])
