@@ -6,7 +6,7 @@ draft. So the text is the causal mode's, however good or bad the draft is.
 
 Without a draft head, the denoiser drafts in a pass of its own. With one, each pass checks a draft, and the head writes
 the next from the state at which the check ended. If a pass has room for them, a block of masks follows every token
-that is checked, as in TiDAR, and the head reads the block that follows the last one to stand:
+that is checked, as in TiDAR, and the head reads the block that follows the last accepted one:
 
     a   b   c      a is final, and b and c are drafted
     |   |   `- M M M M
@@ -16,9 +16,10 @@ that is checked, as in TiDAR, and the head reads the block that follows the last
 
 from nanochat.inference.sampling import SampledToken
 from nanochat.inference.sequence import MOST_BRANCHES, DraftInput, ForwardInput, SequenceState, Window
+from nanochat.model.cache import WIDEST_GRAPH
 from nanochat.objectives.mdlm_scoring import Denoiser
 
-SHORT_DRAFT = 4  # tokens. On prose, a further one stands too seldom to repay its step of the head.
+SHORT_DRAFT = 4  # tokens. On prose, a further one is accepted too seldom to repay its step of the head.
 LONG_DRAFT = MOST_BRANCHES - 1  # for a predictable text,
 PREDICTABLE = 4  # which is one that has made more tokens a check than this so far
 
@@ -57,7 +58,8 @@ def with_masks(denoiser: Denoiser, checking: ForwardInput) -> ForwardInput:
 
 
 def has_room_for_masks(denoiser: Denoiser, state: SequenceState) -> bool:
-    return state.cheap_tokens >= MOST_BRANCHES * (1 + _block_size(denoiser))
+    widest_pass = MOST_BRANCHES * (1 + _block_size(denoiser))
+    return widest_pass <= min(state.cheap_tokens, WIDEST_GRAPH)
 
 
 def denoiser_drafting_input(denoiser: Denoiser, state: SequenceState) -> ForwardInput:

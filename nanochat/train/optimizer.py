@@ -218,8 +218,7 @@ class Optimizer:
             if transfer is not None:
                 transfer.wait()
             self._update(bucket, shard, grad, grad_scale, apply)
-            transfer = all_gather(weights, shard.clone(), async_op=True) if bucket.n_shards > 1 else None
-            outgoing.append((weights, transfer))
+            outgoing.append((weights, self._start_sharing(bucket, weights)))
 
         for bucket, (weights, transfer) in zip(buckets, outgoing, strict=True):
             if transfer is not None:
@@ -244,6 +243,14 @@ class Optimizer:
             return grad, dist.all_reduce(grad, async_op=True)
         shard = torch.empty_like(bucket.own_shard(grad))
         return shard, reduce_scatter(shard, grad, async_op=True)
+
+    def _start_sharing(self, bucket: Bucket, weights: Tensor) -> dist.Work | None:
+        """The transfer after which every rank has the same updated `weights`."""
+        if bucket.n_shards > 1:
+            return all_gather(weights, bucket.own_shard(weights).clone(), async_op=True)
+        if bucket.is_muon and self.runtime.world_size > 1:  # each rank's compiled Muon may round in its own way
+            return dist.broadcast(weights, src=0, async_op=True)
+        return None
 
     def _update(self, bucket: Bucket, weight: Tensor, grad: Tensor, grad_scale: Tensor, apply: Tensor) -> None:
         """Change this rank's shard of the weights, and its state, in place."""
