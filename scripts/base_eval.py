@@ -66,6 +66,9 @@ def print_bpb(result: BpbResult) -> None:
     print(f"val bpb: {bpb.show(result['val'], result['is_bound'])}")
     print_estimate("left-to-right val bpb", result["chain"], result["chain_standard_error"])
     print_estimate("the same, 4 tokens a pass", result["chain_4"], result["chain_4_standard_error"])
+    if "parallel" in result:
+        print(f"exact val bpb at one pass a block, by the draft head: {result['parallel']:.4f}")
+        print(f"the same, without the masks' states: {result['parallel_without_masks']:.4f}")
 
 
 def print_estimate(label: str, value: float | None, standard_error: float | None) -> None:

@@ -184,7 +184,7 @@ class MaskedDiffusion(Objective):
         if recipe.t_margin:
             parts.append(f"t {recipe.t_margin:g} to {1 - recipe.t_margin:g}")
         if recipe.ar_share:
-            parts.append(f"{recipe.ar_share:.0%} AR")
+            parts.append(f"{100 * recipe.ar_share:.3g}% AR")
         return ", ".join(parts)
 
     def row_flops(self) -> RowFlops:
