@@ -103,11 +103,11 @@ class BlockDiffusion(Objective):
         if self.recipe.shift:
             parts.append("shift")
         if self.recipe.ar_share:
-            parts.append(f"{self.recipe.ar_share:.0%} AR")
+            parts.append(f"{100 * self.recipe.ar_share:.3g}% AR")
         if self.recipe.draft_head:
             parts.append("draft head")
         if self.recipe.fim_share:
-            parts.append(f"{self.recipe.fim_share:.0%} FIM")
+            parts.append(f"{100 * self.recipe.fim_share:.3g}% FIM")
         return ", ".join(parts)
 
     def row_flops(self) -> RowFlops:
