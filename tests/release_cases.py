@@ -179,7 +179,7 @@ def resume_and_fine_tune(name):
     """The only fine-tuning here that starts from the base model's optimizer state."""
     tag = f"unfinished-{name}"
     run(base_train, *unfinished_flags(name), "--resume")
-    run(chat_sft, f"--model-tag={tag}", *FINE_TUNING, "--num-iterations=3")
+    run_sft(tag, "--num-iterations=3")
     return {
         "resumed": logged_steps(f"base_checkpoints/{tag}")[SAVED_STEP:],
         "fine-tuned": logged_steps(f"chatsft_checkpoints/{tag}"),
@@ -195,8 +195,14 @@ def pretrain(name, *flags):
     return {"steps": logged_steps("base_checkpoints/new")}
 
 
+def run_sft(tag, *flags):
+    if hasattr(chat_sft.SftSettings, "left_to_right_share"):  # bf1b882 had only windows, and no flag for that
+        flags = (*flags, "--left-to-right-share=0")
+    run(chat_sft, f"--model-tag={tag}", *FINE_TUNING, *flags)
+
+
 def fine_tune(tag):
-    run(chat_sft, f"--model-tag={tag}", *FINE_TUNING, "--num-iterations=4", "--overwrite")
+    run_sft(tag, "--num-iterations=4", "--overwrite")
     return logged_steps(f"chatsft_checkpoints/{tag}")
 
 

@@ -160,6 +160,7 @@ class MaskedDiffusion(Objective):
         "best": MaskedDiffusionRecipe(loss_weight="uniform", shift=True, ar_share=0.6, t_margin=0.1),
     }
     ar_first = 1 / 3
+    left_to_right_share = 0.5
     controls: ClassVar[tuple[str, ...]] = ("order", "block", "steps", "refine", "length", "infill")
     base_defaults = {"order": "entropy"}
     chat_defaults = {"order": "threshold"}
@@ -262,3 +263,6 @@ class MaskedDiffusion(Objective):
     ) -> list[Example]:
         make = mdlm_chat.validation_examples if validation else mdlm_chat.training_examples
         return make(self._denoiser, tokens, loss_mask, length, rng)
+
+    def left_to_right_examples(self, tokens: np.ndarray, loss_mask: np.ndarray, length: int) -> list[Example]:
+        return mdlm_chat.left_to_right_examples(self._denoiser, tokens, loss_mask, length)

@@ -18,9 +18,10 @@ from nanochat.pipeline.request import speedrun_advice
 from nanochat.pipeline.setup import PlannedModel, SpeedrunSetup, check_training_memory, training_flags
 from nanochat.pipeline.sizes import CHAT_SETS, ChatSize
 from nanochat.pipeline.stage import Stage, TrainingRun, Work, torchrun
-from nanochat.train import finetuning
+from nanochat.train import finetuning, inheritance
 from nanochat.train.chat_loader import MAX_TOKENS
 from nanochat.train.chat_settings import RlSettings, SftSettings
+from nanochat.train.chat_validation import MAX_POSITIONS
 from nanochat.train.loop import will_compile
 from nanochat.train.plan import Plan, row_flops
 
@@ -29,6 +30,7 @@ VALIDATION_SETS = [("SmolTalk", "test"), ("MMLU", "test"), ("GSM8K", "test")]
 DEMO_ROW_BYTES = 80
 DEMO_VALIDATION_ROWS = 1000
 WINDOW_SHARE = 0.6  # of a conversation that a bidirectional model is fed: up to a random window of a reply
+REPLY_SHARE = 0.6  # of a conversation, which the assistant wrote
 CHATCORE_BATCH = 8
 
 
@@ -73,7 +75,7 @@ def sft_stage(setup: SpeedrunSetup, model: PlannedModel, epoch_steps: int | None
 
     steps = settings.num_iterations
     if steps == -1:
-        steps = epoch_steps or math.ceil(_epoch_tokens(setup, model, train_size, length) / shape.batch_size)
+        steps = epoch_steps or math.ceil(_epoch_tokens(setup, model, settings, train_size, length) / shape.batch_size)
     steps_done = min(saved.step, steps) if saved else 0
     step_flops = shape.rows * row_flops(shape.settings, shape.config, shape.recipe)[1]
     # chat_sft knows its FLOPs beforehand only if it knows its steps.
@@ -90,6 +92,7 @@ def sft_stage(setup: SpeedrunSetup, model: PlannedModel, epoch_steps: int | None
         stepping,
         training_stages.saving(estimator, settings, permanent, stepping.seconds),
         estimator.bpb(validations * validation_tokens, length, repeats=True),
+        *validations * [_left_to_right(setup, model, settings, val_size, length)],
         *costs.times_due(settings.chatcore_interval, steps_done, steps) * _chatcore(setup, model, settings),
     ]
 
@@ -114,7 +117,8 @@ def _checked_shape(setup: SpeedrunSetup, model: PlannedModel, settings: SftSetti
     """The base model's plan, with fine-tuning's rows and batch."""
     check_chat_settings(setup, settings)
     base = model.plan
-    values = finetuning.inherit(settings, vars(base.settings) | {"total_batch_size": base.batch_size})
+    finetuning.left_to_right_share(settings, base.objective, saved=None)
+    values = inheritance.inherit(settings, vars(base.settings) | {"total_batch_size": base.batch_size})
     length = values["max_seq_len"]
     shape = replace(
         base,
@@ -180,18 +184,38 @@ def _row_tokens(setup: SpeedrunSetup, model: PlannedModel, size: ChatSize, lengt
     return min(setup.estimator(model).tokens(size.row_bytes), length, MAX_TOKENS)
 
 
-def _epoch_tokens(setup: SpeedrunSetup, model: PlannedModel, size: ChatSize, length: int) -> float:
-    tokens = size.rows * _row_tokens(setup, model, size, length)
-    return tokens if OBJECTIVES[model.objective].causal else WINDOW_SHARE * tokens
+def _epoch_tokens(
+    setup: SpeedrunSetup, model: PlannedModel, settings: SftSettings, size: ChatSize, length: int
+) -> float:
+    objective = model.plan.objective
+    row_tokens = _row_tokens(setup, model, size, length)
+    if objective.causal:
+        return size.rows * row_tokens
+    share = finetuning.left_to_right_share(settings, objective, saved=None)
+    n_masks = 0 if getattr(objective.recipe, "shift", False) else REPLY_SHARE * row_tokens
+    left_to_right_tokens = min(row_tokens + n_masks, length)
+    return size.rows * (share * left_to_right_tokens + (1 - share) * WINDOW_SHARE * row_tokens)
 
 
 def _validation_tokens(setup: SpeedrunSetup, model: PlannedModel, size: ChatSize, length: int) -> float:
     """A bidirectional model is validated on every window of a reply, each with the text before it."""
-    tokens = _epoch_tokens(setup, model, size, length)
+    row_tokens = _row_tokens(setup, model, size, length)
     if OBJECTIVES[model.objective].causal:
-        return tokens
-    reply_tokens = _row_tokens(setup, model, size, length) / 2
-    return tokens * max(1.0, reply_tokens / BLOCK)
+        return size.rows * row_tokens
+    n_windows = max(1.0, REPLY_SHARE * row_tokens / BLOCK)
+    return size.rows * n_windows * WINDOW_SHARE * row_tokens
+
+
+def _left_to_right(
+    setup: SpeedrunSetup, model: PlannedModel, settings: SftSettings, size: ChatSize, length: int
+) -> Work:
+    """One measurement of left-to-right bpb. A causal model reads each conversation once."""
+    row_tokens = _row_tokens(setup, model, size, length)
+    pass_tokens = WINDOW_SHARE * row_tokens + BLOCK
+    positions = min(MAX_POSITIONS, settings.eval_tokens / pass_tokens, REPLY_SHARE * size.rows * row_tokens)
+    passes = min(positions, size.rows) if OBJECTIVES[model.objective].causal else positions
+    seconds = setup.estimator(model).bpb(passes * pass_tokens, length).seconds
+    return Work("chain", positions, seconds, repeats=True)
 
 
 def _chatcore(setup: SpeedrunSetup, model: PlannedModel, settings: SftSettings) -> list[Work]:

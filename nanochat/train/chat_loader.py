@@ -20,7 +20,6 @@ from nanochat.objectives.protocol import Objective
 
 POOL_SIZE = 100  # examples to choose the best fit from
 MAX_TOKENS = 2048  # of a conversation, whatever the context
-PADDING = -1  # in place of the start of the example that a position belongs to
 
 
 class Pooled(NamedTuple):
@@ -55,8 +54,9 @@ class ChatLoader:
         runtime: Runtime,
         whole_epochs: bool = False,
         validation: bool = False,
+        left_to_right_share: float = 0.0,
     ):
-        """`shape` is a batch's (B, T)."""
+        """`shape` is a batch's (B, T). `left_to_right_share` of the conversations become left-to-right examples."""
         self.conversations = conversations
         self.objective = objective
         self.tokenizer = tokenizer
@@ -64,6 +64,7 @@ class ChatLoader:
         self.seed = seed
         self.runtime = runtime
         self.validation = validation
+        self.left_to_right_share = left_to_right_share
         # A causal example's last token is only a target, so its row has room for one more.
         self.row_space = self.length + 1 if objective.causal else self.length
         self.max_tokens = min(MAX_TOKENS, self.length + 1)  # a longer conversation would never leave the pool
@@ -150,11 +151,14 @@ class ChatLoader:
     def _examples(self, number: int) -> list[Example]:
         """None, if there is nothing to learn from the conversation. Its noise depends on its number alone."""
         messages = self.conversations[number % len(self.conversations)]
-        tokens, loss_mask = render(self.tokenizer, messages, self.max_tokens)
+        token_list, mask_list = render(self.tokenizer, messages, self.max_tokens)
+        tokens = np.array(token_list)
+        loss_mask = np.array(mask_list, bool)
         rng = np.random.default_rng([self.seed, number])
-        return self.objective.chat_examples(
-            np.array(tokens), np.array(loss_mask, bool), self.length, rng, self.validation
-        )
+        # A share of 0 draws nothing, so that a run that began without such examples keeps its noise.
+        if self.left_to_right_share and rng.random() < self.left_to_right_share:
+            return self.objective.left_to_right_examples(tokens, loss_mask, self.length)
+        return self.objective.chat_examples(tokens, loss_mask, self.length, rng, self.validation)
 
     def _has_read_all(self) -> bool:
         return not self.backlog and self.next_number >= self.end_number
@@ -206,7 +210,6 @@ class ChatLoader:
         inputs = np.full(shape, self.tokenizer.bos)
         targets = np.full(shape, IGNORE)
         weights = np.zeros(shape, np.float32)
-        starts = np.full(shape, PADDING)
         for row, examples in enumerate(rows):
             start = 0
             for example in examples:
@@ -214,7 +217,6 @@ class ChatLoader:
                 inputs[row, start:end] = example.inputs
                 targets[row, start:end] = example.targets
                 weights[row, start:end] = example.weights
-                starts[row, start:end] = start
                 start = end
 
         def tensor(array: np.ndarray) -> Tensor:
@@ -222,19 +224,32 @@ class ChatLoader:
 
         # As in nanochat, a causal model may look back at its row's other conversations. Looking ahead would leak.
         causal = self.objective.causal
-        segments = None if causal else separate_segments(tensor(inputs), tensor(starts))
+        segments = None if causal else separate_segments(rows, inputs)
         n_tokens = int((tensor(targets) != IGNORE).sum())
         return Batch(tensor(inputs), tensor(targets), tensor(weights), n_tokens, causal, segments)
 
 
-def separate_segments(tokens: Tensor, starts: Tensor) -> Segments:
-    """Keep a row's examples apart. For each of (B, T) tokens, `starts` has the position at which its example starts."""
-    positions = torch.arange(tokens.size(1)).expand_as(tokens).contiguous()
-    groups = starts - PADDING + 1  # the padding is group 1. No token is in group 0, the causal stream.
-    limits = torch.zeros_like(tokens)
-    is_first = (positions == starts) | (positions == 0)
-    previous = tokens.roll(1, dims=1).masked_fill(is_first, -1)  # no token comes before an example's first
-    return Segments(positions, groups, limits, previous)
+def plain_segments(tokens: np.ndarray) -> Segments:
+    """Of one text whose tokens all see each other."""
+    positions = torch.arange(len(tokens))
+    previous = torch.from_numpy(np.append(-1, tokens)[:-1])  # no token comes before the first
+    return Segments(positions, torch.ones_like(positions), torch.zeros_like(positions), previous)
+
+
+def separate_segments(rows: list[list[Example]], inputs: np.ndarray) -> Segments:
+    """Keep each row's examples apart, and apart from its padding. `inputs` are the (B, T) tokens of those rows."""
+    pieces = []
+    for examples, row in zip(rows, inputs, strict=True):
+        texts = [example.segments or plain_segments(example.inputs) for example in examples]
+        n_used = sum(len(example.inputs) for example in examples)
+        start = 0
+        for text in [*texts, plain_segments(row[n_used:])]:
+            # A text has no more groups than tokens, so their numbers stay distinct. Group 0 is shared, from `start` on.
+            groups = torch.where(text.groups > 0, start + text.groups, 0)
+            starts = torch.full_like(groups, start)
+            pieces.append((start + text.positions, groups, start + text.limits, text.previous, starts))
+            start += len(groups)
+    return Segments(*(torch.cat(field).view(inputs.shape) for field in zip(*pieces, strict=True)))
 
 
 def deal_anew(states: list[ChatLoaderState], rank: int, world_size: int) -> ChatLoaderState:

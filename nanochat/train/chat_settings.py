@@ -25,6 +25,9 @@ class SftSettings(CommonSettings):
     mmlu_epochs: int = fixed_flag(3, "copies of MMLU among the usual tasks", type=natural)
     gsm8k_epochs: int = fixed_flag(4, "copies of GSM8K among them", type=natural)
     num_iterations: int = fixed_flag(-1, "optimizer steps; -1 is one epoch", type=positive_or_all)
+    left_to_right_share: float | None = fixed_flag(
+        None, "diffusion: fraction of conversations learned left to right, not by a window; default 0.5", type=fraction
+    )
     # The optimizer
     max_seq_len: int | None = fixed_flag(None, "tokens a row", type=positive)
     device_batch_size: int | None = flag(None, "rows per device and pass; lower it if memory runs out", type=positive)
@@ -55,10 +58,12 @@ class SftSettings(CommonSettings):
         return -1 if self.data else 200
 
     def differences(self, saved: Mapping[str, Any]) -> list[str]:
-        """Without --init-lr-frac, a saved run goes on at the fraction that it began with, whatever that was."""
-        if self.init_lr_frac is None:
-            saved = {**saved, "init_lr_frac": None}
-        return super().differences(saved)
+        """Without one of these two flags, a saved run goes on with the value that it began with, whatever that was."""
+        began = {"left_to_right_share": 0.0, **saved}
+        for name in ("init_lr_frac", "left_to_right_share"):
+            if getattr(self, name) is None:
+                began[name] = None
+        return super().differences(began)
 
 
 @dataclass(frozen=True)

@@ -2,29 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from nanochat.checkpoint.checkpoint import Checkpoint, newest, tag_dir
-from nanochat.checkpoint.meta import CheckpointMeta, DataState, InheritedSettings, LoopState
+from nanochat.checkpoint.checkpoint import Checkpoint, tag_dir
+from nanochat.checkpoint.meta import CheckpointMeta, DataState, LoopState
 from nanochat.common import units
+from nanochat.common.errors import UserError
 from nanochat.common.files import file_digest
 from nanochat.common.runtime import Runtime
 from nanochat.data.conversation import READER_VERSION, Conversations
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
 from nanochat.engine import Engine
 from nanochat.evals import bpb
-from nanochat.objectives.protocol import Objective, RowFlops
+from nanochat.objectives.protocol import Objective
 from nanochat.train import resume
 from nanochat.train.chat_loader import ChatLoader
 from nanochat.train.chat_settings import RlSettings, SftSettings
 from nanochat.train.chat_validation import reply_bpb, sample_reply_tokens
+from nanochat.train.inheritance import handed_down, inherit, step_flops
 from nanochat.train.loop import is_due
 from nanochat.train.metrics import Evaluations
 from nanochat.train.optimizer import LearningRates, Schedule
-from nanochat.train.plan import REFERENCE_BATCH, count_micro_batches, make_plan
+from nanochat.train.plan import REFERENCE_BATCH, count_micro_batches
 from nanochat.train.settings import Settings
 from nanochat.train.stage import Setup, StepData
 
@@ -78,7 +79,10 @@ class FineTuning:
         # The user's own data may be small, so there every conversation must count, and count once.
         whole_epochs = bool(settings.data)
         shape = (n_rows, length)
-        self.loader = ChatLoader(train, model.objective, tokenizer, shape, settings.seed, runtime, whole_epochs)
+        share = left_to_right_share(settings, model.objective, saved)
+        self.loader = ChatLoader(
+            train, model.objective, tokenizer, shape, settings.seed, runtime, whole_epochs, left_to_right_share=share
+        )
         val_loader = ChatLoader(
             val, model.objective, tokenizer, shape, bpb.SEED, runtime, whole_epochs, validation=True
         )
@@ -105,7 +109,12 @@ class FineTuning:
             self.epochs_at = {0: 0.0}
 
         stored_settings = replace(
-            settings, model_tag=base.name, model_step=base.step, objective=base.objective, init_lr_frac=lr_frac
+            settings,
+            model_tag=base.name,
+            model_step=base.step,
+            objective=base.objective,
+            init_lr_frac=lr_frac,
+            left_to_right_share=share,
         )
         self.setup = Setup(
             source="sft",
@@ -239,6 +248,17 @@ def init_lr_frac(settings: SftSettings, batch_size: int, saved: Checkpoint | Non
     return REFERENCE_LR_FRAC * min(batch_scale, 1.0)
 
 
+def left_to_right_share(settings: SftSettings, objective: Objective, saved: Checkpoint | None) -> float:
+    """The flag's value, or else that of the run so far, or else the objective's default."""
+    if settings.left_to_right_share and not objective.left_to_right_share:
+        raise UserError(f"--left-to-right-share is for masked diffusion, and not {objective.title}. Drop that flag.")
+    if settings.left_to_right_share is not None:
+        return settings.left_to_right_share
+    if saved:
+        return saved.meta["user_config"].get("left_to_right_share", 0.0)
+    return objective.left_to_right_share
+
+
 def lr_factor(settings: SftSettings, progress: float) -> float:
     """It rises from 0, stays at 1, and falls to --final-lr-frac."""
     progress = min(progress, 1.0)  # an epoch's last step overshoots, which would make the factor negative
@@ -248,76 +268,6 @@ def lr_factor(settings: SftSettings, progress: float) -> float:
         return 1.0
     warmdown_left = (1 - progress) / settings.warmdown_ratio
     return warmdown_left + (1 - warmdown_left) * settings.final_lr_frac
-
-
-def step_flops(objective: Objective, n_rows: int, length: int) -> RowFlops:
-    """Of rows whose length may not be the one of pretraining."""
-    config = replace(objective.config, sequence_len=length)
-    row = type(objective)(config, objective.recipe).row_flops()
-    return RowFlops(next_token=n_rows * row.next_token, denoising=n_rows * row.denoising)
-
-
-# What comes from the base model
-
-
-def handed_down(parent: Checkpoint) -> Mapping[str, Any]:
-    """What `inherit` reads, for a base model or a chat model.
-
-    A chat model with no `sft_settings` has the tag of the model that it came from, so they are worked out from that
-    one. Where it is gone, as for an export, the batch is `estimate_batch`'s. The rates are then nanochat's, which
-    `init_lr_frac` scales to that batch.
-    """
-    if parent.source == "base":
-        return parent.meta
-    if "sft_settings" in parent.meta:
-        return parent.meta["sft_settings"]
-    earlier = newest(tag_dir(parent.tag, "sft" if parent.source == "rl" else "base"))
-    values: dict[str, Any] = {"max_seq_len": parent.config.sequence_len}
-    if earlier and earlier.config == parent.config:  # another model may have taken the tag
-        values |= handed_down(earlier)
-    else:
-        values |= estimate_batch(parent)
-    if parent.source == "rl":  # its own flags are RL's rates
-        return values
-    flags = parent.meta.get("user_config", {})
-    return values | {name: flags[name] for name in InheritedSettings.__annotations__ if flags.get(name) is not None}
-
-
-def estimate_batch(parent: Checkpoint) -> dict[str, int]:
-    """For a chat model that does not record its batch.
-
-    Fine-tuning counted its FLOPs, and the batch follows from those. RL and nanochat count none. There it is the batch
-    that pretraining would choose for a network of this shape.
-    """
-    config = parent.config
-    length = parent.meta.get("user_config", {}).get("max_seq_len") or config.sequence_len
-    flops, _ = parent.flops()
-    if flops:
-        n_rows = round(flops / parent.step / step_flops(parent.make_objective(), 1, length).total)
-    else:
-        shape = Settings(depth=config.n_layer, aspect_ratio=config.n_embd // config.n_layer, head_dim=config.head_dim)
-        n_rows = make_plan(shape, config.vocab_size).batch_size // length
-    n_rows = max(1, n_rows)
-    return {"total_batch_size": n_rows * length, "device_batch_size": math.gcd(n_rows, Settings.device_batch_size)}
-
-
-def inherit(settings: SftSettings, base_meta: Mapping[str, Any]) -> InheritedSettings:
-    """Each is the flag if that is given, else what the base model's run resolved it to, else that run's own flag."""
-    defaults = Settings(total_batch_size=REFERENCE_BATCH).to_json()
-    of_base = {**defaults, **base_meta.get("user_config", {}), **base_meta}
-
-    def value(name: str) -> Any:
-        given = getattr(settings, name)
-        return of_base[name] if given is None else given
-
-    return InheritedSettings(
-        max_seq_len=value("max_seq_len"),
-        device_batch_size=value("device_batch_size"),
-        total_batch_size=value("total_batch_size"),
-        embedding_lr=value("embedding_lr"),
-        unembedding_lr=value("unembedding_lr"),
-        matrix_lr=value("matrix_lr"),
-    )
 
 
 def last_muon_decay(base: Checkpoint) -> float:

@@ -27,7 +27,8 @@ from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.protocol import RowFlops
 from nanochat.train import head_upkeep
 from nanochat.train.chat_settings import RlSettings, SftSettings
-from nanochat.train.finetuning import handed_down, inherit, origin, out_tag, start_from
+from nanochat.train.finetuning import origin, out_tag, start_from
+from nanochat.train.inheritance import handed_down, inherit
 from nanochat.train.loop import is_due
 from nanochat.train.metrics import Evaluations, RolloutMetrics
 from nanochat.train.optimizer import LearningRates, Schedule

@@ -7,8 +7,9 @@ import pytest
 from helpers import CPU, read_json, tiny_run
 
 from nanochat.checkpoint import catalog, lineage
-from nanochat.train import finetuning
 from nanochat.train.chat_settings import SftSettings
+from nanochat.train.finetuning import init_lr_frac
+from nanochat.train.inheritance import handed_down, inherit
 from scripts import chat_rl, chat_sft, export
 
 
@@ -107,8 +108,8 @@ def older_export(name, folder):
     """Its settings, and the rates' fraction, as a run from it resolves them."""
     forget_sft_settings(name)
     export.main(["-g", name, f"--out={folder}"])
-    values = finetuning.inherit(SftSettings(), finetuning.handed_down(catalog.find(str(folder))))
-    return values, finetuning.init_lr_frac(SftSettings(), values["total_batch_size"], None)
+    values = inherit(SftSettings(), handed_down(catalog.find(str(folder))))
+    return values, init_lr_frac(SftSettings(), values["total_batch_size"], None)
 
 
 @pytest.mark.parametrize("name", ["sft/d2", "sft/diffusion-d2", "sft/block-d2"])
