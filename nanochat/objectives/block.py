@@ -240,12 +240,11 @@ class BlockDiffusion(Objective):
             return self.causal_stream.next_input(state)
         if mode == "diffusion":
             return self._denoising_input(state)
-        if not self.recipe.draft_head and not state.drafted:
-            return speculation.denoiser_drafting_input(self._denoiser, state)
-        checking = speculation.checking_input(state)
-        if self.recipe.draft_head and (mode == "parallel" or speculation.has_room_for_masks(self._denoiser, state)):
-            return speculation.with_masks(self._denoiser, checking)
-        return checking
+        if self.recipe.draft_head:
+            return speculation.with_masks(self._denoiser, state, speculation.checking_input(state))
+        if state.drafted:
+            return speculation.checking_input(state)
+        return speculation.denoiser_drafting_input(self._denoiser, state)
 
     def commit(self, state: SequenceState, sampled: list[SampledToken]) -> None:
         mode = state.request.sampling.mode

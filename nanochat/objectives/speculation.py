@@ -5,8 +5,8 @@ one with the noise that the causal mode would use there. Those choices stand, up
 draft. So the text is the causal mode's, however good or bad the draft is.
 
 Without a draft head, the denoiser drafts in a pass of its own. With one, each pass checks a draft, and the head writes
-the next from the state at which the check ended. If a pass has room for them, a block of masks follows every token
-that is checked, as in TiDAR, and the head reads the block that follows the last accepted one:
+the next from the state at which the check ended. It drafts better if a block of masks follows that token. Where a wide
+pass is cheap, every checked token gets one, as in TiDAR. Elsewhere only the last does, if it is likely to count.
 
     a   b   c      a is final, and b and c are drafted
     |   |   `- M M M M
@@ -35,6 +35,16 @@ def _slot_outputs(denoiser: Denoiser, first_mask: int, count: int) -> list[int]:
     return list(range(first, first + count))
 
 
+def _is_crowded(state: SequenceState) -> bool:
+    """Whether the auto mode has stopped drafting. In a large batch, rejected tokens cost more than passes do."""
+    return state.request.sampling.mode == "auto" and state.cheap_tokens <= SHORT_DRAFT
+
+
+def _is_predictable(state: SequenceState) -> bool:
+    n_checks = state.passes - 1  # the first pass read the prompt
+    return len(state.tokens) - state.drafted > PREDICTABLE * n_checks
+
+
 # The passes
 
 
@@ -50,16 +60,20 @@ def checking_input(state: SequenceState) -> ForwardInput:
     return ForwardInput(prompt + state.tokens[:stop], positions, predicts=[position + 1 for position in fed])
 
 
-def with_masks(denoiser: Denoiser, checking: ForwardInput) -> ForwardInput:
-    """The same pass, with a block of masks after each token whose output is wanted."""
-    masks = [denoiser.mask_id] * (_block_size(denoiser) * len(checking.positions))
-    branches = [position + 1 for position in checking.positions]
+def with_masks(denoiser: Denoiser, state: SequenceState, checking: ForwardInput) -> ForwardInput:
+    """The same pass, with a block of masks for the head after each checked token where that is worthwhile."""
+    size = _block_size(denoiser)
+    if _is_crowded(state):
+        return checking
+    if MOST_BRANCHES * (1 + size) <= min(state.cheap_tokens, WIDEST_GRAPH):
+        followed = checking.positions
+    elif not state.drafted or _is_predictable(state):  # the check is sure, or likely, to end at its last token
+        followed = checking.positions[-1:]
+    else:
+        return checking
+    masks = [denoiser.mask_id] * (size * len(followed))
+    branches = [position + 1 for position in followed]
     return checking._replace(tokens=checking.tokens + masks, noisy=len(masks), branches=branches)
-
-
-def has_room_for_masks(denoiser: Denoiser, state: SequenceState) -> bool:
-    widest_pass = MOST_BRANCHES * (1 + _block_size(denoiser))
-    return widest_pass <= min(state.cheap_tokens, WIDEST_GRAPH)
 
 
 def denoiser_drafting_input(denoiser: Denoiser, state: SequenceState) -> ForwardInput:
@@ -92,15 +106,12 @@ def accept(state: SequenceState, choices: list[SampledToken]) -> int:
 
 def draft_length(denoiser: Denoiser, state: SequenceState) -> int:
     """How many tokens the head is to draft after a pass. It has learned no more than the rest of a block."""
-    mode = state.request.sampling.mode
     rest_of_block = _block_size(denoiser) - 1
-    if mode == "parallel":
+    if state.request.sampling.mode == "parallel":
         return rest_of_block
-    if mode == "auto" and state.cheap_tokens <= SHORT_DRAFT:  # in a crowd, rejected tokens cost more than passes
+    if _is_crowded(state):
         return 0
-    n_checks = state.passes - 1  # the first pass read the prompt
-    is_predictable = len(state.tokens) > PREDICTABLE * n_checks
-    return min(LONG_DRAFT if is_predictable else SHORT_DRAFT, rest_of_block)
+    return min(LONG_DRAFT if _is_predictable(state) else SHORT_DRAFT, rest_of_block)
 
 
 def head_input(denoiser: Denoiser, state: SequenceState, last_choice: int) -> DraftInput | None:
@@ -112,8 +123,9 @@ def head_input(denoiser: Denoiser, state: SequenceState, last_choice: int) -> Dr
     assert last_pass
     clean_output = last_pass.positions[last_choice]
     slots = [clean_output] * count
-    if last_pass.noisy:
-        first_mask = len(last_pass.tokens) - last_pass.noisy + last_choice * _block_size(denoiser)
+    if clean_output + 1 in last_pass.branches:
+        branch = last_pass.branches.index(clean_output + 1)
+        first_mask = len(last_pass.tokens) - last_pass.noisy + branch * _block_size(denoiser)
         slots = _slot_outputs(denoiser, first_mask, count)
     start = len(state.tokens)
     return DraftInput([clean_output, *slots], predicts=list(range(start, start + count)))

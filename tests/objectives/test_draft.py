@@ -35,9 +35,9 @@ def head_model(shift=True, block_size=4, **options):
     return random_model("block", shift=shift, block_size=block_size, draft_head=True, **options)
 
 
-@pytest.fixture(params=["without masks", "with masks, as on CUDA"])
+@pytest.fixture(params=["few masks", "masks after every token, as on CUDA"])
 def device_kind(request, monkeypatch):
-    monkeypatch.setattr(graphs, "GRAPH_DEVICES", () if request.param == "without masks" else ("cpu",))
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", () if request.param == "few masks" else ("cpu",))
 
 
 @torch.no_grad()
@@ -243,6 +243,17 @@ def test_a_draft_after_a_check_is_what_the_parallel_mode_would_write_there(shift
         state.tokens = update.tokens[: update.committed - 1]
         state.pending_input = model.objective.next_input(state)
         assert decoder.step()[0].tokens[: len(update.tokens)] == update.tokens
+
+
+def test_on_a_cpu_a_pass_has_one_block_of_masks_at_first_and_none_once_drafts_fail():
+    model = head_model(block_size=8, seq_len=64)
+    decoder = Decoder(model.objective, model.new_forward())
+    decoder.add(GenerationRequest([1, 2], 40, SamplingParams(mode="speculative")))
+    masks = []
+    for _ in range(6):
+        masks.append(decoder.live[0].pending_input.noisy)
+        decoder.step()
+    assert masks == [8, 8, 0, 0, 0, 0]
 
 
 def test_the_default_mode_drafts_for_one_sequence_and_not_for_a_crowd():
