@@ -87,8 +87,8 @@ def make_sampling(
 def check_min_tokens(min_tokens: int, max_tokens: int) -> None:
     if not 0 <= min_tokens <= max_tokens:
         raise UserError(
-            f"At least {min_tokens} tokens were asked for, and at most {max_tokens}. "
-            "The least must be from 0 to the most."
+            f"min_tokens is {min_tokens}. It must be from 0 to max_tokens, which is {max_tokens}. "
+            "Change one of them (on the command line, --min-tokens or -m)."
         )
 
 

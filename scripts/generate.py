@@ -18,6 +18,7 @@ from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.sequence import GenerationRequest
 from nanochat.infill import templates
 from nanochat.infill.gap import make_gap
+from nanochat.infill.length_search import N_LENGTHS
 from nanochat.report import terminal
 from nanochat.report.unmasking import Part, figure_path, write_figure
 
@@ -52,7 +53,10 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("-p", "--prompt", default="", help="the text before")
     add("--suffix", action="append", help="the text after a gap; repeat it for more gaps")
-    length_help = "exactly this many tokens, in all or in each gap; by default the model chooses, up to -m"
+    length_help = (
+        "exactly this many tokens, in all or in each gap; by default the model chooses, up to -m. "
+        f"A diffusion model tries the first {N_LENGTHS} lengths of a gap, from --min-tokens on"
+    )
     add("--length", type=positives, metavar="N[,N]", help=length_help)
     add("--json", metavar="FILE", help="also write the new text and its cost here")
     add("--figure", type=figure_path, metavar="FILE", help="also draw the decoding, as .svg or .gif")

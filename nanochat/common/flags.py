@@ -45,7 +45,9 @@ def positives(text: str) -> list[int]:
 
 
 def natural(text: str) -> int:
-    return 0 if text == "0" else positive(text)
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, got {text!r}")
+    return int(text)
 
 
 def fraction(text: str) -> float:

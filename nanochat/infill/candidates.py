@@ -4,14 +4,15 @@ log p(the first tokens of the second text | the first text, the candidate) - LEN
 """
 
 import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.inference.scoring import Scorer, Scoring, Span
+from nanochat.inference.batching import PrefixTrees
+from nanochat.inference.scoring import Backend, Scorer, Scoring, ScoringRequest, Span
 from nanochat.inference.sequence import GenerationRequest, Update
 from nanochat.infill.edges import AS_TYPED, Completion, Edge, both_edges, likeliest_completions
 from nanochat.infill.gap import Gap
@@ -44,6 +45,22 @@ class Plan(NamedTuple):
     candidate: Candidate
     updates: Iterable[Update]  # of its middle, as that is written
     passes: int  # that it took to choose, beyond those of the updates
+
+
+class CountingBackend:
+    """Scores as `backend` does, and counts the forward passes that it takes."""
+
+    def __init__(self, backend: Backend):
+        self.backend = backend
+        self.passes = 0
+
+    def logits(self, requests: Sequence[ScoringRequest]) -> Iterator[tuple[list[int], Tensor]]:
+        for batch in self.backend.logits(requests):
+            self.passes += 2 if isinstance(self.backend, PrefixTrees) else 1  # a tree's trunk, and then its nodes
+            yield batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
 
 
 NO_MIDDLE = [Update(row=0, events=[], tokens=[], committed=0, passes=0, finish="stop")]
@@ -81,7 +98,7 @@ def rank(scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[Candid
 def log_likelihoods(
     scorer: Scorer, tokenizer: Tokenizer, gap: Gap, candidates: list[Candidate], with_middles: bool
 ) -> np.ndarray:
-    """Of the words at each candidate's edges and the start of the second text, left to right, in one batch."""
+    """Of the words at each candidate's edges and the start of the second text, left to right, all together."""
     texts = [_whole_text(tokenizer, gap, candidate) for candidate in candidates]
     # Scoring starts where the texts first differ, and ends SCORED_SUFFIX tokens after they last do.
     start = _count_alike([text.tokens[: text.middle.start] if text.middle else text.tokens for text in texts])

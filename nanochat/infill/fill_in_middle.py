@@ -13,7 +13,16 @@ from nanochat.engine import Engine
 from nanochat.inference.scoring import Scorer, ScoringRequest
 from nanochat.inference.sequence import GenerationRequest, Update
 from nanochat.infill import edges
-from nanochat.infill.candidates import NO_MIDDLE, Candidate, Plan, decode_together, edge_candidates, rank, within_limits
+from nanochat.infill.candidates import (
+    NO_MIDDLE,
+    Candidate,
+    CountingBackend,
+    Plan,
+    decode_together,
+    edge_candidates,
+    rank,
+    within_limits,
+)
 from nanochat.infill.gap import Gap, fim_prompt
 
 N_EDGE_LENGTHS = 16  # over which the token at the gap's right edge is guessed
@@ -28,11 +37,13 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     right = edges.right_edge(tokenizer, gap.after)
     pairs = [Candidate()]
     joins: list[Candidate] = []
-    passes = 1
+    causal = engine.model.causal_stream or engine.model
+    backend = CountingBackend(causal.scorer.backend)
+    scorer = Scorer(causal.objective, backend)
+    passes = 0
     if left.fragment or right.fragment:
-        requests, trial_passes = _edge_requests(engine, gap, left, right)
-        pairs, joins = edge_candidates(left, right, edges.edge_probabilities(_scorer(engine), requests))
-        passes += trial_passes + 1
+        requests, passes = _edge_requests(engine, gap, left, right)
+        pairs, joins = edge_candidates(left, right, edges.edge_probabilities(scorer, requests))
     # If no completion fits the limit, the texts stay as they were typed.
     pairs = [pair for pair in pairs if pair.n_tokens(tokenizer) <= gap.max_tokens] or [Candidate()]
 
@@ -44,10 +55,10 @@ def plan(engine: Engine, gap: Gap) -> Plan:
         for length in range(len(written) + 1):
             history_of[pair._replace(middle=written[:length])] = history
     candidates = within_limits(tokenizer, gap, list(history_of))
-    best = rank(_scorer(engine), tokenizer, gap, candidates)[0]
+    best = rank(scorer, tokenizer, gap, candidates)[0]
 
     passes += max(history[-1].passes for history in histories) - history_of[best][-1].passes
-    return Plan(best, _replay(history_of[best], len(best.middle)), passes)
+    return Plan(best, _replay(history_of[best], len(best.middle)), passes + backend.passes)
 
 
 def _replay(history: list[Update], length: int) -> Iterator[Update]:
@@ -57,10 +68,6 @@ def _replay(history: list[Update], length: int) -> Iterator[Update]:
     last = history[-1]
     events = [event for event in last.events if event.position < length]
     yield last._replace(tokens=last.tokens[:length], events=events, committed=length)
-
-
-def _scorer(engine: Engine) -> Scorer:
-    return (engine.model.causal_stream or engine.model).scorer
 
 
 def _request(engine: Engine, gap: Gap, before: list[int], after: list[int]) -> GenerationRequest:

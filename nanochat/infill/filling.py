@@ -28,7 +28,11 @@ def _fill(engine: Engine, gap: Gap, plan: Plan) -> Iterator[Update]:
         events = left_events + [event._replace(position=len(left) + event.position) for event in middle.events]
         left_events = []
         update = middle._replace(
-            tokens=tokens, events=events, committed=len(left) + middle.committed, passes=plan.passes + middle.passes
+            row=0,
+            tokens=tokens,
+            events=events,
+            committed=len(left) + middle.committed,
+            passes=plan.passes + middle.passes,
         )
         if update.finish:
             right_events = _events(engine, plan.candidate.right, start=len(tokens))

@@ -9,13 +9,14 @@ best few are filled.
 import numpy as np
 
 from nanochat.engine import Engine
-from nanochat.inference.scoring import ScoringRequest
+from nanochat.inference.scoring import Scorer, ScoringRequest
 from nanochat.inference.sequence import MASK, GenerationRequest, Update
 from nanochat.infill import edges
 from nanochat.infill.candidates import (
     NO_MIDDLE,
     SCORED_CONTEXT,
     Candidate,
+    CountingBackend,
     Plan,
     decode_together,
     edge_candidates,
@@ -43,17 +44,18 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     right = edges.right_edge(tokenizer, gap.after)
     pairs = [Candidate()]
     joins: list[Candidate] = []
-    passes = 1
+    backend = CountingBackend(engine.model.scorer.backend)
+    scorer = Scorer(engine.model.objective, backend)
     if left.fragment or right.fragment:
-        probabilities = edges.edge_probabilities(engine.model.scorer, _edge_requests(engine, gap, left, right))
+        probabilities = edges.edge_probabilities(scorer, _edge_requests(engine, gap, left, right))
         pairs, joins = edge_candidates(left, right, probabilities)
-        passes += 1
 
     # If no completion fits the limits, the texts stay as they were typed.
     candidates = _with_each_length(engine, gap, pairs) or _with_each_length(engine, gap, [Candidate()])
     candidates += within_limits(tokenizer, gap, joins)
-    shortlist = rank(engine.model.scorer, tokenizer, gap, candidates)[:N_FILLED]
-    return _best_filling(engine, gap, shortlist, passes)
+    shortlist = rank(scorer, tokenizer, gap, candidates)[:N_FILLED]
+    chosen = _best_filling(engine, scorer, gap, shortlist)
+    return chosen._replace(passes=chosen.passes + backend.passes)
 
 
 def _objective(engine: Engine) -> MaskedDiffusion:
@@ -87,7 +89,7 @@ def _with_each_length(engine: Engine, gap: Gap, pairs: list[Candidate]) -> list[
     return candidates
 
 
-def _best_filling(engine: Engine, gap: Gap, shortlist: list[Candidate], passes: int) -> Plan:
+def _best_filling(engine: Engine, scorer: Scorer, gap: Gap, shortlist: list[Candidate]) -> Plan:
     """Fill them all in one batch, and keep the likeliest text. A length can look right and yet have no good filling."""
     masked = [candidate for candidate in shortlist if candidate.middle]
     histories = decode_together(engine.model, [_request(engine, gap, candidate) for candidate in masked])
@@ -96,9 +98,9 @@ def _best_filling(engine: Engine, gap: Gap, shortlist: list[Candidate], passes: 
         updates = [_middle_alone(update, candidate) for update in history]
         history_of[candidate._replace(middle=tuple(updates[-1].tokens))] = updates
     filled = list(history_of)
-    scores = log_likelihoods(engine.model.scorer, engine.tokenizer, gap, filled, with_middles=True)
+    scores = log_likelihoods(scorer, engine.tokenizer, gap, filled, with_middles=True)
     best = filled[scores.argmax()]
-    passes += max(history[-1].passes for history in history_of.values()) - history_of[best][-1].passes + 1
+    passes = max(history[-1].passes for history in history_of.values()) - history_of[best][-1].passes
     return Plan(best, history_of[best], passes)
 
 

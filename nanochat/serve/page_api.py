@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic import Field
 
+from nanochat.common.errors import UserError
 from nanochat.engine import Engine, at_least, new_tokens
 from nanochat.evals.samples import CHAT_PROMPTS, PROMPTS
 from nanochat.inference.sampling import ORDERS, SamplingParams
@@ -101,6 +102,8 @@ def _make_request(
     engine: Engine, body: PageBody, max_tokens: int, sampling: SamplingParams
 ) -> tuple[GenerationRequest, int]:
     """Also returns how many of the oldest messages were dropped."""
+    if body.min_tokens is not None and (body.length or body.template):
+        raise UserError("The length is exact, so it leaves no room for min_tokens. Leave that out.")
     if body.suffix is not None and body.template is None:
         opening = engine.text_request("", body.length or max_tokens, sampling)
         return make_gap(engine, opening, body.prompt, body.suffix, body.length or body.min_tokens), 0

@@ -74,7 +74,7 @@ def test_several_gaps(chatty, tmp_path, capsys):
     out = capsys.readouterr().out
     assert out.startswith("Mia") and " and Tom" in out and out.endswith(" too.\n")
     assert read_json(tmp_path / "out")["tokens"] == 5
-    for wrong, message in [(["--length=1,2,3"], "3 numbers for 2"), (["-g", "d2"], "use a diffusion model")]:
+    for wrong, message in [(["--length=1,2,3"], "3 numbers for 2"), (["-g", "d2"], "Use a diffusion model")]:
         with pytest.raises(SystemExit, match=message):
             generate.main(flags + wrong)
     with pytest.raises(SystemExit, match="several objectives"):

@@ -95,6 +95,19 @@ def test_the_limits_hold_and_the_updates_add_up(mode):
         assert not set(final) & set(WORDS.special.values())
 
 
+@pytest.mark.parametrize(("name", "recipe"), [("diffusion", {}), ("block", {"fim_share": 0.5})])
+def test_every_forward_pass_is_counted(name, recipe, monkeypatch):
+    model = random_model(name, WORDS.vocab_size, seq_len=32, **recipe)
+    model.scorer.backend.tokens_at_once = 256  # so that the ranking takes several
+    calls = []
+    hidden = model.network.hidden
+    monkeypatch.setattr(model.network, "hidden", lambda *args, **more: calls.append(1) or hidden(*args, **more))
+    engine = Engine("random", model, WORDS, is_chat=False)
+    gap = make_gap(engine, engine.text_request("", 8, engine.sampling()), "Mia li", "lo.", None)
+    *_, last = filling.decode(engine, gap)
+    assert last.passes == len(calls)
+
+
 @pytest.mark.parametrize(("name", "recipe"), [("ar", {}), ("block", {"fim_share": 0.0})])
 def test_a_model_that_cannot_fill_says_so(name, recipe):
     model = Model(Engine("m", random_model(name, WORDS.vocab_size, **recipe), WORDS, is_chat=False))
@@ -105,8 +118,8 @@ def test_a_model_that_cannot_fill_says_so(name, recipe):
 
 def test_limits_that_cannot_be_met_are_refused(model):
     for options, message in [
-        ({"min_tokens": 13}, "At least 13 tokens were asked for, and at most 12"),
-        ({"min_tokens": -1}, "from 0 to the most"),
+        ({"min_tokens": 13}, "min_tokens is 13. It must be from 0 to max_tokens, which is 12"),
+        ({"min_tokens": -1}, "min_tokens is -1"),
         ({"length": 0}, "Ask for 1 or more"),
         ({"length": 2, "min_tokens": 1}, "Drop one"),
         ({"length": 600}, "context is 512"),
@@ -143,5 +156,5 @@ def test_the_commands_take_min_tokens(command, monkeypatch, capsys):
     assert capsys.readouterr().out.endswith(" Oslo.\n")
     command.main([*flags, "--min-tokens=3"])
     assert not capsys.readouterr().out.endswith(" Oslo.\n")
-    with pytest.raises(SystemExit, match="At least 9 tokens"):
+    with pytest.raises(SystemExit, match="min_tokens is 9"):
         command.main([*flags, "--min-tokens=9"])

@@ -46,4 +46,4 @@ def test_every_endpoint_heeds_min_tokens(post, path, body):
     assert len(long) > len(short)
     refused = post(path, **body, max_tokens=8, min_tokens=9)
     assert refused.status_code == 400
-    assert "At least 9 tokens" in refused.json()["detail"]
+    assert "min_tokens is 9" in refused.json()["detail"]
