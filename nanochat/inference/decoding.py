@@ -20,9 +20,6 @@ from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest, S
 
 # The live sequences and their inputs -> (N, V) logits at the wanted positions, one sequence after another.
 Forward = Callable[[Sequence[SequenceState], Sequence[ForwardInput]], Tensor]
-# A pass takes nearly as long for one token as for about this many, over all its sequences.
-CHEAP_TOKENS_ON_CPU = 10
-CHEAP_TOKENS_ON_CUDA = 256
 
 
 class DecodingRules(Protocol):
@@ -38,7 +35,8 @@ class DecodingRules(Protocol):
 class Decoder:
     """Sequences may join and leave between any two steps. None of them affects another's tokens."""
 
-    def __init__(self, objective: DecodingRules, forward: Forward, cheap_tokens: int = CHEAP_TOKENS_ON_CPU):
+    def __init__(self, objective: DecodingRules, forward: Forward, cheap_tokens: int = 1):
+        """`cheap_tokens` is that of `forward.cheap_tokens`. The live sequences share it."""
         self.objective = objective
         self.forward = forward
         self.cheap_tokens = cheap_tokens

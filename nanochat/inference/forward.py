@@ -10,6 +10,7 @@ from nanochat.inference.batching import logits_of_padded_rows, stack_conditions
 from nanochat.inference.drafting import Drafter
 from nanochat.inference.sampling import SampledToken
 from nanochat.inference.sequence import MOST_BRANCHES, DraftInput, ForwardInput, SequenceState
+from nanochat.model import graphs
 from nanochat.model.attention import any_shape_kernels
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
@@ -18,6 +19,14 @@ from nanochat.model.graphs import Graphs, bucket
 
 LARGEST_GRAPH = 2048  # tokens; a larger pass keeps the device busy without a CUDA graph
 GRAPH_LENGTH_STEP = 128  # a graphed pass's rows are padded to a multiple of this, so that there are few shapes
+SMALL_NETWORK = 10_000_000  # weights. Up to here, a CPU spends a pass on calls more than on arithmetic.
+
+
+def cheap_tokens(network: GPT) -> int:
+    """About how many tokens a pass can feed in little more than the time of one."""
+    if network.device.type in graphs.GRAPH_DEVICES:
+        return 256
+    return 10 if network.config.scaling_params <= SMALL_NETWORK else 1
 
 
 class CachedForward:

@@ -6,8 +6,8 @@ from functools import partial
 from torch import Tensor
 
 from nanochat.inference.batching import PaddedRows, PrefixTrees, logits_of_padded_rows
-from nanochat.inference.decoding import CHEAP_TOKENS_ON_CPU, CHEAP_TOKENS_ON_CUDA, Decoder, Forward
-from nanochat.inference.forward import CachedForward, WholeTextForward
+from nanochat.inference.decoding import Decoder, Forward
+from nanochat.inference.forward import CachedForward, WholeTextForward, cheap_tokens
 from nanochat.inference.scoring import Backend, Scorer
 from nanochat.inference.sequence import GenerationRequest, Update
 from nanochat.model import graphs
@@ -48,15 +48,14 @@ class LanguageModel:
         """Each request's state before its first pass, and after each. Closing the iterator stops the work."""
         forward = self._spare_forward or self.new_forward()
         self._spare_forward = None  # taken, in case two of these iterators are read in turn
-        is_graphed = self.network.device.type in graphs.GRAPH_DEVICES
-        decoder = Decoder(self.objective, forward, CHEAP_TOKENS_ON_CUDA if is_graphed else CHEAP_TOKENS_ON_CPU)
+        decoder = Decoder(self.objective, forward, cheap_tokens(self.network))
         try:
             for request in requests:
                 yield decoder.add(request)
             while decoder.live:
                 yield from decoder.step()
         finally:
-            if is_graphed:
+            if self.network.device.type in graphs.GRAPH_DEVICES:
                 self._spare_forward = forward
 
     def generate(self, requests: Sequence[GenerationRequest]) -> list[Update]:

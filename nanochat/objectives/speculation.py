@@ -35,8 +35,8 @@ def _slot_outputs(denoiser: Denoiser, first_mask: int, count: int) -> list[int]:
     return list(range(first, first + count))
 
 
-def _is_crowded(state: SequenceState) -> bool:
-    """Whether the auto mode has stopped drafting. In a large batch, rejected tokens cost more than passes do."""
+def _is_too_costly(state: SequenceState) -> bool:
+    """Whether the auto mode does without drafts, because rejected tokens would cost more than passes do."""
     return state.request.sampling.mode == "auto" and state.cheap_tokens <= SHORT_DRAFT
 
 
@@ -63,7 +63,7 @@ def checking_input(state: SequenceState) -> ForwardInput:
 def with_masks(denoiser: Denoiser, state: SequenceState, checking: ForwardInput) -> ForwardInput:
     """The same pass, with a block of masks for the head after each checked token where that is worthwhile."""
     size = _block_size(denoiser)
-    if _is_crowded(state):
+    if _is_too_costly(state):
         return checking
     if MOST_BRANCHES * (1 + size) <= min(state.cheap_tokens, WIDEST_GRAPH):
         followed = checking.positions
@@ -109,7 +109,7 @@ def draft_length(denoiser: Denoiser, state: SequenceState) -> int:
     rest_of_block = _block_size(denoiser) - 1
     if state.request.sampling.mode == "parallel":
         return rest_of_block
-    if _is_crowded(state):
+    if _is_too_costly(state):
         return 0
     return min(LONG_DRAFT if _is_predictable(state) else SHORT_DRAFT, rest_of_block)
 

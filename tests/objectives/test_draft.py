@@ -14,6 +14,7 @@ from nanochat.checkpoint import catalog
 from nanochat.common.errors import UserError
 from nanochat.data import conversation
 from nanochat.data.tokenizer import Tokenizer
+from nanochat.inference import forward
 from nanochat.inference.decoding import Decoder
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.sequence import ForwardInput, GenerationRequest, Tool
@@ -256,11 +257,13 @@ def test_on_a_cpu_a_pass_has_one_block_of_masks_at_first_and_none_once_drafts_fa
     assert masks == [8, 8, 0, 0, 0, 0]
 
 
-def test_the_default_mode_drafts_for_one_sequence_and_not_for_a_crowd():
+def test_the_default_mode_drafts_only_for_few_sequences_of_a_small_network(monkeypatch):
     model = head_model(seq_len=32)
     request = GenerationRequest([1], 12, SamplingParams(**model.objective.decoding_defaults(is_chat=False)))
     assert any(update.drafted for update in model.decode([request]))
     assert not any(update.drafted for update in model.decode([request] * 16))
+    monkeypatch.setattr(forward, "SMALL_NETWORK", 1000)
+    assert not any(update.drafted for update in model.decode([request]))
 
 
 def test_the_head_draws_no_banned_token():
