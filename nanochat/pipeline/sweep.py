@@ -23,7 +23,7 @@ from nanochat.evals.bpb import PositionBits
 from nanochat.evals.results import BaseResult
 from nanochat.pipeline import budget, processes, sweep_plan
 from nanochat.pipeline.sweep_plan import PlannedRun, SweepPlan
-from nanochat.pipeline.sweep_processes import Ended, Job, Lane, run_jobs, split_machine
+from nanochat.pipeline.sweep_processes import Ended, Lane, LoggedCommand, run_side_by_side, split_machine
 from nanochat.report import study
 from nanochat.report.scaling import Multiplier
 from nanochat.report.study import ScoredRun, Study
@@ -139,11 +139,13 @@ def _train(sweep: SweepPlan, folder: Path) -> set[str]:
     started = time.perf_counter()
     failed = set()
     for runs, lanes in phases:
-        jobs = [Job(run.grid.tag, run.stage.command, folder / "logs" / f"{run.grid.tag}.log") for run in runs]
-        for ended in run_jobs(jobs, lanes):
-            del work_left[ended.job.name]
+        commands = [
+            LoggedCommand(run.grid.tag, run.stage.command, folder / "logs" / f"{run.grid.tag}.log") for run in runs
+        ]
+        for ended in run_side_by_side(commands, lanes):
+            del work_left[ended.logged.name]
             if ended.status != 0:
-                failed.add(ended.job.name)
+                failed.add(ended.logged.name)
             left = sum(work_left.values())
             seconds_left = (time.perf_counter() - started) * left / (all_work - left)
             outlook = f" (about {units.duration(seconds_left)} left)" if left else ""
@@ -152,11 +154,11 @@ def _train(sweep: SweepPlan, folder: Path) -> set[str]:
 
 
 def _describe_end(ended: Ended, outlook: str) -> str:
-    job = ended.job
+    logged = ended.logged
     if ended.status == 0:
-        return f"Finished {job.name} in {units.duration(ended.seconds)}{outlook}"
-    last_lines = job.log.read_text(encoding="utf-8", errors="replace").splitlines()[-SHOWN_LOG_LINES:]
-    return "\n    ".join([f"FAILED {job.name}, with exit status {ended.status}. {job.log} ends:", *last_lines])
+        return f"Finished {logged.name} in {units.duration(ended.seconds)}{outlook}"
+    last_lines = logged.log.read_text(encoding="utf-8", errors="replace").splitlines()[-SHOWN_LOG_LINES:]
+    return "\n    ".join([f"FAILED {logged.name}, with exit status {ended.status}. {logged.log} ends:", *last_lines])
 
 
 def _score(sweep: SweepPlan, runs: list[PlannedRun], folder: Path) -> list[ScoredRun]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nanochat.common.errors import UserError, suggest
 from nanochat.common.files import json_digest
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
-from nanochat.report.study import Cell
+from nanochat.report.study import GridCell
 from nanochat.train.settings import HORIZONS, Settings, objective_options, objectives_with
 
 Flags = dict[str, str]  # of base_train, by their names without the two hyphens
@@ -42,7 +42,7 @@ class GridRun:
     objective: str
     seed: int
     flags: Flags  # the entry's own and the varied ones
-    cell: Cell
+    cell: GridCell
 
     def training_flags(self) -> list[str]:
         """What base_train gets beside the config."""
@@ -103,7 +103,7 @@ def make_grid(name: str, entries: list[Entry], varied: Choices, seeds: list[int]
             flags = dict(zip(choices, combination, strict=True))
             # Another entry is compared with the reference under the same flags, and the reference with its first.
             reference_flags = _nearest(reference.choices(varied), {} if entry is reference else flags)
-            cell = Cell(
+            cell = GridCell(
                 method=method_name(entry, flags),
                 budget=f"{budget_flag}={flags[budget_flag]}" if budget_flag in flags else "",
                 reference=method_name(reference, reference_flags),

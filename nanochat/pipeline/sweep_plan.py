@@ -4,7 +4,6 @@ import heapq
 import os
 import re
 import shlex
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -89,7 +88,7 @@ def make_sweep_plan(grid: list[GridRun], request: SpeedrunRequest, commands: Com
         notes.append("CORE is skipped, to download nothing. To add it, pass --set compare.eval-bundle=PATH.")
 
     text_tokens = one_pass.estimate_tokens(setup.tokenizer, "train") if setup.tokenizer and has_text() else None
-    models = [_model(setup, run, table_options, text_tokens) for run in grid]
+    models = [_model(setup, run, text_tokens) for run in grid]
     runs = []
     for run, model, is_large in zip(grid, models, _which_are_large(setup, models), strict=True):
         runs.append(_planned_run(setup, run, model, _most_ranks(setup, model.plan) if is_large else 1))
@@ -127,7 +126,7 @@ def _make_setup(request: SpeedrunRequest, commands: Commands) -> SpeedrunSetup:
     return SpeedrunSetup(request, commands, machine, ranks, tokenizer, models=[])
 
 
-def _model(setup: SpeedrunSetup, run: GridRun, table_options: Namespace, text_tokens: int | None) -> PlannedModel:
+def _model(setup: SpeedrunSetup, run: GridRun, text_tokens: int | None) -> PlannedModel:
     """The flags that base_train will get, and the plan that they give. The run's own come last, and so win."""
     request = setup.request
     if setup.tokenizer:
@@ -147,8 +146,11 @@ def _model(setup: SpeedrunSetup, run: GridRun, table_options: Namespace, text_to
     is_limited = plan.unique_tokens or (text_tokens and plan.tokens > text_tokens)
     eval_every = max(1, plan.steps // FEWEST_VALIDATIONS)
     if is_limited and not 0 < settings.eval_every <= eval_every:
-        eval_tokens = min(settings.eval_tokens, EvalSettings.from_flags(table_options).bpb_tokens)
-        flags += [f"--eval-every={eval_every}", f"--eval-tokens={eval_tokens}"]
+        flags.append(f"--eval-every={eval_every}")
+    # A config that does not validate has not sized --eval-tokens. The size must not depend on a run's length.
+    if is_limited and settings.eval_every <= 0 and not request.has_value("base_train", run.objective, "eval-tokens"):
+        table_options = setup.parse("compare", request.config_flags("compare"))
+        flags.append(f"--eval-tokens={EvalSettings.from_flags(table_options).bpb_tokens}")
     wandb_name = os.environ.get("WANDB_RUN", settings.run)
     if wandb_name != "dummy":
         flags.append(f"--run-name={wandb_name}-{run.tag}")
@@ -162,7 +164,7 @@ def _advice(request: SpeedrunRequest, run: GridRun) -> Iterator[None]:
         with speedrun_advice(replace(request, objectives=[run.objective]), "base_train", run.objective):
             yield
     except UserError as error:
-        message = str(error)
+        message = str(error).replace("Move that folder away,", "Give this sweep another --name,")
         for flag in run.flags:
             key = rf"(?:--set )?base_train\.(?:{run.objective}\.)?{flag}(=[\w.+-]*\w)?(?![\w-])"
             message = re.sub(key, rf"{flag}\1 (in --vary or --objectives)", message)

@@ -18,20 +18,20 @@ POLL_SECONDS = 0.1
 Lane = dict[str, str]  # the environment variables that keep a process to its part of the machine
 
 
-class Job(NamedTuple):
+class LoggedCommand(NamedTuple):
     name: str
     command: list[str]
     log: Path
 
 
 class Ended(NamedTuple):
-    job: Job
+    logged: LoggedCommand
     status: int
     seconds: float
 
 
 class _Running(NamedTuple):
-    job: Job
+    logged: LoggedCommand
     process: "subprocess.Popen[str]"
     started: float
 
@@ -46,9 +46,9 @@ def split_machine(machine: Machine, count: int) -> list[Lane]:
     return [threads | {"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus[:count]]
 
 
-def run_jobs(jobs: list[Job], lanes: list[Lane]) -> Iterator[Ended]:
-    """Start the jobs in order, each as soon as a lane is free. On a signal, they have time to save before it raises."""
-    waiting = list(jobs)
+def run_side_by_side(commands: list[LoggedCommand], lanes: list[Lane]) -> Iterator[Ended]:
+    """Start the commands in order, each as soon as a lane is free. On a signal, they save before it raises."""
+    waiting = list(commands)
     running: dict[int, _Running] = {}  # by lane
     with Stop().on_signals() as stop:
         try:
@@ -59,10 +59,10 @@ def run_jobs(jobs: list[Job], lanes: list[Lane]) -> Iterator[Ended]:
                 time.sleep(POLL_SECONDS)
                 if stop.asked:
                     raise Stopped
-                for index, (job, process, started) in list(running.items()):
+                for index, (logged, process, started) in list(running.items()):
                     if process.poll() is not None:
                         del running[index]
-                        yield Ended(job, process.returncode, time.perf_counter() - started)
+                        yield Ended(logged, process.returncode, time.perf_counter() - started)
         finally:
             for each in running.values():
                 each.process.terminate()
@@ -70,9 +70,9 @@ def run_jobs(jobs: list[Job], lanes: list[Lane]) -> Iterator[Ended]:
                 each.process.wait()
 
 
-def _start(job: Job, lane: Lane) -> _Running:
-    job.log.parent.mkdir(parents=True, exist_ok=True)
-    print(f"Started {job.name}", flush=True)
-    with job.log.open("a") as log:
-        process = processes.start(job.command, stdout=log.fileno(), stderr=subprocess.STDOUT, variables=lane)
-    return _Running(job, process, time.perf_counter())
+def _start(logged: LoggedCommand, lane: Lane) -> _Running:
+    logged.log.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Started {logged.name}", flush=True)
+    with logged.log.open("a") as log:
+        process = processes.start(logged.command, stdout=log.fileno(), stderr=subprocess.STDOUT, variables=lane)
+    return _Running(logged, process, time.perf_counter())

@@ -1,7 +1,7 @@
 """Limited data: validation bpb against epochs, and whether one method's curve crosses another's."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -80,50 +80,62 @@ def crossing(reference: EpochCurve, other: EpochCurve) -> str:
     return f"{both} cross{how_often} at about {where:.3g} epochs. {at_the_end}"
 
 
-def against_early_stopping(reference: EpochCurve, other: EpochCurve) -> str:
-    """A crossing may only mean that the reference has overfitted. Its lowest point is the one to beat."""
-    best = reference.bpb.argmin()
-    sentence = (
-        f"The lowest point of {reference.name} is {reference.bpb[best]:.3f}, at {reference.epochs[best]:.3g} epochs"
+def against_early_stopping(reference: list[EpochCurve], other: list[EpochCurve]) -> str:
+    """A crossing may only mean that the reference has overfitted. Its lowest point in any run is the one to beat."""
+    first = min(reference, key=lambda curve: curve.bpb.min())
+    second = min(other, key=lambda curve: curve.bpb.min())
+    outcome = "gets" if second.bpb.min() < first.bpb.min() else "never gets"
+    return (
+        f"The lowest point of {first.name} is {_lowest_point(first)}. "
+        f"{second.name} {outcome} below that: its lowest is {_lowest_point(second)}."
     )
-    epochs_below = other.epochs[other.bpb < reference.bpb[best]]
-    own_best = other.bpb.argmin()
-    own = f"{other.bpb[own_best]:.3f}, at {other.epochs[own_best]:.3g} epochs"
-    if own_best == len(other.bpb) - 1:
-        own += ", where its curve ends"
-    if not len(epochs_below):
-        return f"{sentence}. {other.name} never gets below that: its lowest is {own}."
-    return f"{sentence}. {other.name} is below that by {epochs_below[0]:.3g} epochs, and its lowest is {own}."
 
 
-def _pairs(study: Study) -> list[tuple[EpochCurve | None, EpochCurve | None]]:
-    """The reference's curve and another. Separate runs of each length are the fairer test, where there are any."""
-    pairs = []
-    for reference, method in study.pairs():
-        if reference.varies_length and method.varies_length:
-            pairs.append((at_the_ends(reference), at_the_ends(method)))
-        elif reference.varies_length or method.varies_length:
-            pairs.append((during_training(reference.configurations[-1]), during_training(method.configurations[-1])))
-        else:
-            for configuration in method.configurations:
-                same_budget = study.reference_of(configuration)
-                if same_budget:
-                    pairs.append((during_training(same_budget), during_training(configuration)))
-    return pairs
+def _lowest_point(curve: EpochCurve) -> str:
+    best = curve.bpb.argmin()
+    ending = ", where its run ends" if best == len(curve.bpb) - 1 else ""
+    return f"{curve.bpb[best]:.3f}, at {curve.epochs[best]:.3g} epochs{ending}"
 
 
 def findings(study: Study) -> list[str]:
     """A paragraph for each pair of curves on the same text."""
     paragraphs = []
-    for first, other in _pairs(study):
-        if first is None or other is None or first.unique_tokens != other.unique_tokens:
+    for reference, method in study.pairs():
+        if reference.varies_length or method.varies_length:
+            paragraphs.append(_paragraph(reference, method))
             continue
-        sentences = [crossing(first, other), against_early_stopping(first, other)]
-        n_seeds = min(len(first.by_seed), len(other.by_seed))
-        sentences.append("That is one seed." if n_seeds == 1 else f"These are means of {n_seeds} seeds.")
-        sentences += [f"The curve of {curve.name} is an upper bound." for curve in (first, other) if curve.is_bound]
-        paragraphs.append(" ".join(sentences))
-    return paragraphs
+        for configuration in method.configurations:
+            same_budget = study.reference_of(configuration)
+            if same_budget:
+                first = replace(reference, configurations=[same_budget])
+                other = replace(method, configurations=[configuration])
+                paragraphs.append(_paragraph(first, other))
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _paragraph(reference: Method, method: Method) -> str:
+    """Separate runs of each length give the fairer crossing, if both have them. Otherwise it is of the longest runs."""
+    reference_curves = [curve for curve in map(during_training, reference.configurations) if curve]
+    method_curves = [curve for curve in map(during_training, method.configurations) if curve]
+    if not reference_curves or not method_curves:
+        return ""
+    first = reference_curves[-1]
+    other = method_curves[-1]
+    if first.unique_tokens != other.unique_tokens:
+        return ""
+    reference_ends = at_the_ends(reference)
+    method_ends = at_the_ends(method)
+    if reference_ends and method_ends:
+        sentences = [crossing(reference_ends, method_ends), "Those curves are of each run's last step."]
+    else:
+        sentences = [crossing(first, other)]
+    sentences.append(against_early_stopping(reference_curves, method_curves))
+    n_seeds = min(len(first.by_seed), len(other.by_seed))
+    sentences.append("That is one seed." if n_seeds == 1 else f"These are means of {n_seeds} seeds.")
+    for name, curve in ((reference.name, first), (method.name, other)):
+        if curve.is_bound:
+            sentences.append(f"The figures of {name} are upper bounds.")
+    return " ".join(sentences)
 
 
 def plots(study: Study) -> list[Plot]:

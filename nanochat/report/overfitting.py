@@ -16,17 +16,25 @@ def has_overfitted(facts: ModelFacts) -> bool:
 
 
 def with_best_steps(names: list[str]) -> list[str]:
-    """Put TAG@best before each TAG that has overfitted, if the run kept that step. TAG@STEP is left as it is."""
+    """Put TAG@best before each TAG that has overfitted, if the run kept that step. TAG@STEP gains none.
+
+    All models are compared with the first, so that is the first one that has not overfitted.
+    """
     result = []
+    overfitted = set()
     for name in names:
         checkpoint = catalog.find(name, quiet=True)
-        step = best.best_step(checkpoint)
-        best_name = name + catalog.BEST
-        has_best = step is not None and best.at_step(checkpoint.folder, step) is not None
-        if has_best and not checkpoint.suffix and has_overfitted(facts_of(checkpoint)) and best_name not in names:
-            result.append(best_name)
+        if has_overfitted(facts_of(checkpoint)):
+            overfitted.add(name)
+            step = best.best_step(checkpoint)
+            has_best = step is not None and best.at_step(checkpoint.folder, step) is not None
+            if has_best and not checkpoint.suffix and name + catalog.BEST not in names:
+                result.append(name + catalog.BEST)
         result.append(name)
-    return result
+    sound = [name for name in result if name not in overfitted]
+    if sound:
+        result.remove(sound[0])
+    return sound[:1] + result
 
 
 def marked(name: str, facts: ModelFacts) -> str:

@@ -21,7 +21,7 @@ from nanochat.report.validations import Validation
 from nanochat.train.settings import HORIZONS
 
 
-class Cell(NamedTuple):
+class GridCell(NamedTuple):
     """A configuration's place in the sweep."""
 
     method: str  # such as "diffusion recipe=best"
@@ -36,7 +36,7 @@ class Cell(NamedTuple):
 @dataclass(frozen=True)
 class ScoredRun:
     tag: str
-    cell: Cell
+    cell: GridCell
     seed: int
     steps: int
     flops: float  # of the whole run, even if an earlier step was scored: it took the whole run to know the best one
@@ -61,7 +61,7 @@ LOSSES = (LEFT_TO_RIGHT, VALIDATION)
 
 @dataclass(frozen=True)
 class Configuration:
-    cell: Cell
+    cell: GridCell
     runs: list[ScoredRun]  # one for each seed
 
     @property
@@ -126,6 +126,10 @@ class Method:
         flag, _, _ = self.configurations[0].cell.budget.partition("=")
         return self.n_budgets > 1 and flag.replace("-", "_") in HORIZONS
 
+    @property
+    def repeats_text(self) -> bool:
+        return any((run.epochs or 0) > 1 for each in self.configurations for run in each.runs)
+
     def has_series(self, measure: Measure) -> bool:
         return self.n_budgets >= scaling.FEWEST_BUDGETS and bool(self.configurations[0].scores(measure))
 
@@ -140,9 +144,8 @@ class Method:
         return [scaling.fit(each) for each in by_seed if len(each) == len(self.configurations)]
 
     def best(self) -> Configuration:
-        """By left-to-right bpb. Without that, the last."""
-        scored = [configuration for configuration in self.configurations if configuration.scores(LEFT_TO_RIGHT)]
-        return min(scored, key=lambda each: np.mean(each.scores(LEFT_TO_RIGHT)), default=self.configurations[-1])
+        """By validation bpb. To choose by left-to-right bpb would flatter the very figure that is compared."""
+        return min(self.configurations, key=lambda each: np.mean(each.scores(VALIDATION)))
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,7 @@ class Study:
 
     @property
     def repeats_text(self) -> bool:
-        return any((run.epochs or 0) > 1 for run in self.runs)
+        return any(method.repeats_text for method in self.methods.values())
 
     def pairs(self) -> list[tuple[Method, Method]]:
         """Each method after its reference, if that is another one and their bpb is on the same rows."""

@@ -116,11 +116,14 @@ def _notes(study: Study, header: list[str]) -> list[str]:
     if "− reference" in header:
         references = dict.fromkeys(method.reference for method in study.methods.values())
         notes.append(
-            f"The reference is {' or '.join(references)}, at the same budget. ± is a 95% interval for the seeds and "
+            f"The reference is {' or '.join(references)}, at the same budget, which need not mean the same FLOPs. "
+            "± is a 95% interval for the seeds and "
             "the positions together. If either side has one seed, it is for the positions alone."
         )
     if "parallel" in header:
         notes.append("Parallel is the exact bpb of a draft head, which writes a block in one pass.")
+    if "best at" in header or study.repeats_text:
+        notes.append("Best steps and budgets are chosen on the validation text itself, which flatters them a little.")
     if "best at" in header:
         notes.append(
             "A run is scored at its best validation. Where that was before the end, `best at` says how far into the "
@@ -158,16 +161,13 @@ def verdicts(study: Study) -> list[str]:
     """
     sentences = []
     for reference, method in study.pairs():
-        first = reference.best()
-        other = method.best()
-        for configuration in method.configurations:
-            same_budget = study.reference_of(configuration)
-            if same_budget and not study.repeats_text:
-                first = same_budget
-                other = configuration
-        gap = other.minus(first)
-        if gap:
-            sentences.append(_verdict(first, other, gap, each_at_its_best=study.repeats_text))
+        shared = [each for each in method.configurations if study.reference_of(each)]
+        at_its_best = not shared or reference.repeats_text or method.repeats_text
+        other = method.best() if at_its_best else shared[-1]
+        first = reference.best() if at_its_best else study.reference_of(other)
+        gap = other.minus(first) if first else None
+        if first and gap:
+            sentences.append(_verdict(first, other, gap, at_its_best))
     return sentences
 
 

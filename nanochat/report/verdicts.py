@@ -41,8 +41,9 @@ class Contest(NamedTuple):
         gap = f"{abs(lead.value):.4f} ± {lead.margin:.4f}"
         both = f"{self.measure}, {first} and {other}"
         if self.are_alike(first, other):
-            what = "name" if self.origins[first].seed == self.origins[other].seed else "training seed"
-            return f"{both} differ only in their {what}, so their gap of {gap} is noise."
+            if self.origins[first].seed == self.origins[other].seed:
+                return f"{both} are one configuration on one seed, so their gap of {gap} says nothing about a method."
+            return f"{both} differ only in their training seed, so their gap of {gap} is noise."
         of_first = self.by_seed(first)
         of_other = self.by_seed(other)
         if min(len(of_first), len(of_other)) >= spread.FEWEST_SEEDS:

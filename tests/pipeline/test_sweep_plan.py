@@ -95,7 +95,10 @@ def test_a_run_that_repeats_its_text_is_validated_often_enough_to_find_its_best(
     flags = [f"--config={config}", "--objectives=ar", "--set=base_train.eval-every=-1"]
     once, repeated = plan_of(*flags, "--vary", "unique-tokens=-1,8192", "num-iterations=96").runs
     assert once.plan.settings.eval_every == -1
+    assert once.plan.settings.eval_tokens == repeated.plan.settings.eval_tokens
     assert repeated.plan.steps // repeated.plan.settings.eval_every == 12
+    unsized = plan_of("--config=sweep-laptop", "--objectives=ar", "--vary=unique-tokens=8192")
+    assert {run.plan.settings.eval_tokens for run in unsized.runs} == {65_536}
 
 
 def test_small_runs_get_a_gpu_each_and_those_that_would_outlast_them_get_torchrun():

@@ -47,7 +47,7 @@ def test_compare_ranks_the_best_step_of_a_run_that_overfitted(small, capsys):
     assert verdict_list.count("It is not ranked.") == 2
     assert verdict_list.count("At predicting text") == 2  # reseeded@best and brief
 
-    assert overfitting.with_best_steps(["d2@30", "brief"]) == ["d2@30", "brief"]
+    assert overfitting.with_best_steps(["d2@30", "brief"]) == ["brief", "d2@30"]
     assert [each.epochs for each in read_validations(catalog.find("d2@best"))][:1] == [3]
     assert seeds.origins([catalog.find("d2")]) == {}
 

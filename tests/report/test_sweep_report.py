@@ -1,6 +1,7 @@
 """What the report of a sweep says about made-up runs."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from nanochat.evals.bpb import PositionBits
 from nanochat.report import epochs
 from nanochat.report.charts import Point
 from nanochat.report.epochs import EpochCurve
-from nanochat.report.study import Cell, ScoredRun, Study
+from nanochat.report.study import GridCell, ScoredRun, Study
 from nanochat.report.sweep_report import SweepReport
 from nanochat.report.validations import Validation
 
@@ -22,7 +23,7 @@ def scored_run(method, seed, bpb, flops=1e12, budget="", rows="same", item_noise
     figures = {"chain": bpb, "val": bpb, "is_bound": method != "ar", "rows": rows, "tokens": 1, "chain_positions": 100}
     return ScoredRun(
         tag=f"{method}-{flops}-{seed}",
-        cell=Cell(method, budget, reference="ar"),
+        cell=GridCell(method, budget, reference="ar"),
         seed=seed,
         steps=10,
         flops=flops,
@@ -113,4 +114,9 @@ def test_runs_of_several_lengths_are_compared_at_their_ends_and_each_method_at_i
     findings = report_of([*ar, run("diffusion", 4, 2.7), run("diffusion", 8, 2.6), run("diffusion", 32, 2.4)]).findings
     assert "ar num-epochs=4 is ahead of diffusion num-epochs=32 by 0.1000" in findings["Which method won"][0]
     assert "ar and diffusion cross at about 7.2 epochs" in findings["Limited data"][0]
+    early = replace(ar[2], validations=[Validation(0, 0, 3, 2.1), Validation(0, 0, 8, 2.7)])
+    [paragraph] = report_of([*ar[:2], early, run("diffusion", 4, 2.7), run("diffusion", 8, 2.2)]).findings[
+        "Limited data"
+    ]
+    assert "is 2.100, at 3 epochs. diffusion num-epochs=8 never gets below" in paragraph
     assert "has no multiplier" in findings["Compute multipliers"][0]
