@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nanochat.checkpoint import best
 from nanochat.checkpoint.checkpoint import Checkpoint, newest, saved_steps
 from nanochat.checkpoint.meta import DataState, RankState
 from nanochat.common.errors import UserError
@@ -33,6 +34,10 @@ def starting_point(
                 f"No checkpoint in {folder} can be resumed. Restore the files of all ranks, "
                 "or start afresh with --overwrite in place of --resume."
             )
+        # A run that has saved only its best weights starts again, which replaces them. No other run may do that.
+        copy = best.latest(folder)
+        if copy:
+            refuse_changes(copy, settings.changes_since(copy.meta))
         return None
     saved = Checkpoint(folder, step)
     refuse_changes(saved, settings.changes_since(saved.meta))
@@ -48,8 +53,9 @@ def refuse_changes(saved: Checkpoint, changes: list[str]) -> None:
 
 
 def refuse_to_overwrite(folder: Path, other_ways: str, after: int = 0) -> None:
-    """Raise if the folder has a checkpoint after that step. `other_ways` is the advice beside --overwrite."""
-    later = [step for step in saved_steps(folder) if step > after and Checkpoint(folder, step).is_whole()]
+    """Raise if the folder has weights from after that step. `other_ways` is the advice beside --overwrite."""
+    saved = [*(Checkpoint(folder, step) for step in saved_steps(folder)), *best.copies(folder)]
+    later = sorted(each.step for each in saved if each.step > after and each.is_whole())
     if later:
         raise UserError(f"{folder} already holds a run, up to step {later[-1]}. {other_ways}, or pass --overwrite.")
 

@@ -61,6 +61,10 @@ def test_a_killed_run_has_the_best_of_the_steps_that_it_ends_with(small):
     assert catalog.find("d2@best").step == catalog.find("d2@2").step == 2
     with pytest.raises(UserError, match="only its best weights"):
         catalog.find("d2")
+    with pytest.raises(UserError, match="already holds a run, up to step 2"):
+        scripted_run()
+    with pytest.raises(UserError, match="--seed was 42 and is now 1"):
+        scripted_run("--resume", "--seed=1")
     with pytest.raises(Stopped):
         scripted_run("--resume", "--save-every=3", figures=FIGURES[:5]).train()
     assert catalog.find("d2@best").step == 4
