@@ -64,7 +64,10 @@ def verdict(measure: str, seeds: dict[str, int], lead: Difference) -> str:
     else:
         counts = f"{count_seeds(seeds[first])} of {first}, {count_seeds(seeds[other])} of {other}"
     if abs(lead.value) <= lead.margin:
-        return f"{measure}, {first} and {other} cannot be told apart: the gap of {gap} could be noise ({counts})."
+        sentence = f"{measure}, {first} and {other} cannot be told apart: the gap of {gap} could be noise ({counts})."
+        if lead.value and min(seeds.values()) == FEWEST_SEEDS:
+            sentence += " Two seeds can leave even a large gap open, so add a third."
+        return sentence
     ranking = f"{other} is ahead of {first}" if lead.value > 0 else f"{first} is ahead of {other}"
     if min(seeds.values()) >= FEWEST_SEEDS:
         return f"{measure}, {ranking} by {gap}, which neither the seeds ({counts}) nor the test items explain."
