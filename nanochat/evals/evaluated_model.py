@@ -64,7 +64,9 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
         facts["ar_share"] = next_token_flops / flops if flops else None
         facts["epochs"] = meta.get("epochs")
         facts["last_val_bpb"] = meta.get("val_bpb")
-        facts["min_val_bpb"] = meta.get("loop_state", {}).get("min_val_bpb")
+        totals = meta.get("loop_state", {})
+        # The best step is never step 0, which a converted run may not get back to. Older runs have only the latter.
+        facts["min_val_bpb"] = totals.get("best_val_bpb") or totals.get("min_val_bpb")
     return facts
 
 
