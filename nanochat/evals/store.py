@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import json
 import shutil
 import sys
@@ -43,8 +44,13 @@ def outside_code(kind: type[Objective]) -> list[str]:
     paths: set[Path] = set()
     for ancestor in kind.__mro__:
         top_name = ancestor.__module__.partition(".")[0]
-        if Objective in ancestor.__mro__ and top_name != "nanochat":
+        if Objective not in ancestor.__mro__ or top_name == "nanochat":
+            continue
+        if top_name in sys.modules:
             paths.update(_source_files(sys.modules[top_name]))
+        else:  # it was run from its path, and only its methods know that
+            methods = filter(inspect.isfunction, vars(ancestor).values())
+            paths.update(path for path in (Path(inspect.getfile(method)) for method in methods) if path.is_file())
     return [_syntax(path) for path in sorted(paths)]
 
 
