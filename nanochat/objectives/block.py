@@ -147,7 +147,8 @@ class BlockDiffusion(Objective):
         clean = self.causal_stream.training_batch(rows, noise)
         # Target i is token i + 1. The last block may run past the row.
         padded = np.pad(clean.targets, ((0, 0), (1, size)), constant_values=IGNORE)
-        blocks = Blocks(starts[None], padded[:, starts[:, None] + np.arange(size)])
+        clean_per_noisy = clean.targets.size(1) / (len(starts) * size)
+        blocks = Blocks(starts[None], padded[:, starts[:, None] + np.arange(size)], clean_per_noisy)
         draws = noise.uniform(len(rows), len(starts) * (size + 2)).numpy().reshape(len(rows), len(starts), size + 2)
         return self._join(clean, blocks, draws, validation)
 

@@ -29,6 +29,8 @@ WHOLLY_MASKED = 0.5  # of the copies under the uniform weight, since a draft sta
 class Blocks(NamedTuple):
     starts: np.ndarray  # (B, n), or (1, n) if all rows are alike: the position of each block's first token
     tokens: np.ndarray  # (B, n, K): IGNORE where a block has no text. Such a slot stays masked and unscored.
+    # Scored tokens of the clean stream for each of the blocks', if that is known without counting a micro-batch's.
+    clean_per_noisy: float | None = None
 
 
 def wholly_masked_fraction(size: int, uniform_weight: bool) -> float:
@@ -75,7 +77,7 @@ def join(denoiser: Denoiser, clean: Batch, blocks: Blocks, weights: np.ndarray, 
         clean_targets = clean.targets.numpy().copy()
         clean_weights = clean.weights.numpy().copy()
         n_tokens = clean.n_tokens
-        weights = weights * (DENOISING_WEIGHT * clean.n_tokens / max(1, has_text.sum()))
+        weights = weights * (DENOISING_WEIGHT * (blocks.clean_per_noisy or clean.n_tokens / max(1, has_text.sum())))
 
     # (B, n) indices of the clean token before each block
     rows, before = np.broadcast_arrays(np.arange(len(clean_inputs))[:, None], blocks.starts - 1)

@@ -72,9 +72,10 @@ def test_a_state_depends_on_the_tokens_before_its_own_and_on_no_other(shift):
 
 
 def test_the_loss_does_not_depend_on_the_device_batch():
-    model = head_model(seq_len=32)
-    whole = model.loss(model.objective.training_batch(ROWS, Noise(0, 0, 0, 6)))
-    parts = [model.loss(model.objective.training_batch(ROWS[i : i + 2], Noise(0, 0, i, 6))) for i in (0, 2, 4)]
+    model = head_model(seq_len=32, fim_share=0.5)
+    rows = model.objective.training_rows(ROWS, Noise(0, 0, 0, 6))
+    whole = model.loss(model.objective.training_batch(rows, Noise(0, 0, 0, 6)))
+    parts = [model.loss(model.objective.training_batch(rows[i : i + 2], Noise(0, 0, i, 6))) for i in (0, 2, 4)]
     assert whole.item() == approx(sum(parts).item(), rel=1e-5)
 
 
