@@ -82,7 +82,7 @@ def echoing_block():
                 predictions.append(ord("?") if slips else token)
         return torch.eye(VOCAB_SIZE)[predictions].log()
 
-    model = random_model("block", VOCAB_SIZE, seq_len=512, draft_head=False)
+    model = random_model("block", VOCAB_SIZE, seq_len=512, draft_head=False, fim_share=0)
     model.new_forward = lambda: forward
     return model
 

@@ -95,8 +95,11 @@ def test_batch_neighbours_change_nothing(name, options, temperature):
     requests = (
         [*requests[:2], replace(requests[0], sampling=replace(sampling, seed=1))] if temperature else requests
     )  # a shared prompt
-    together = [(update.tokens, update.passes) for update in model.generate(requests)]
-    assert together == [(update.tokens, update.passes) for request in requests for update in model.generate([request])]
+    together = model.generate(requests)
+    alone = [update for request in requests for update in model.generate([request])]
+    assert [update.tokens for update in together] == [update.tokens for update in alone]
+    if options.get("mode") != "auto":  # which drafts only in a small batch
+        assert [update.passes for update in together] == [update.passes for update in alone]
 
 
 @EVERY_CONFIG

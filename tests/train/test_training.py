@@ -345,7 +345,7 @@ def test_a_new_sparse_mask_at_every_step_compiles_nothing_new():
     model.network.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
     sparse = [loss_at(step) for step in range(4)]
     torch.testing.assert_close(sparse, dense)
-    assert len(graphs) == 2
+    assert len(graphs) == 3  # the layers, and the output layer's two losses
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch's oneDNN")
