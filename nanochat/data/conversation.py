@@ -85,6 +85,11 @@ def render(tokenizer: Tokenizer, messages: list[Message], max_tokens: int | None
     return tokens[:max_tokens], loss_mask[:max_tokens]
 
 
+def span_end_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Those after which the assistant stops writing: at the end of its reply, or to wait for the calculator."""
+    return [tokenizer.special["assistant_end"], tokenizer.special["python_end"]]
+
+
 def reply_prompt(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
     """The conversation, and the token that starts a reply. Never cut: its end is the question."""
     tokens, _ = render(tokenizer, messages, max_tokens=None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanochat.common.errors import UserError
 from nanochat.common.runtime import Runtime
-from nanochat.data.conversation import Conversations, render
+from nanochat.data.conversation import Conversations, render, span_end_tokens
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.model.attention import Segments
 from nanochat.model.gpt import IGNORE
@@ -185,9 +185,8 @@ class ChatLoader:
     def _pack(self) -> list[Batch]:
         packed = self._batch([self._fill_row() for _ in range(self.n_rows)])
         self._top_up()  # so that an empty pool means the end of the epoch
-        end_tokens = [self.tokenizer.special[name] for name in ("assistant_end", "python_end")]
         rng = np.random.default_rng([self.seed, self.runtime.rank, self.n_used, 1])
-        return self.objective.chat_batches(packed, end_tokens, rng, self.validation)
+        return self.objective.chat_batches(packed, span_end_tokens(self.tokenizer), rng, self.validation)
 
     def _fill_row(self) -> list[Example]:
         """Take the longest example that fits, the earliest on ties, until none does."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanochat.data.conversation import span_end_tokens
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT, IGNORE
@@ -32,8 +33,7 @@ def make_batch(
         targets[row, len(prompt) - 1 : end - 1] = torch.from_numpy(np.where(was_drawn, tokens, IGNORE))
     # It counts no tokens, because the trainer divides the policy's loss by their number.
     packed = Batch(inputs, targets, weights=(targets != IGNORE).float(), n_tokens=0, causal=True)
-    end_tokens = [tokenizer.special[name] for name in ("assistant_end", "python_end")]
-    [batch] = objective.chat_batches(packed, end_tokens, rng, validation=False)
+    [batch] = objective.chat_batches(packed, span_end_tokens(tokenizer), rng, validation=False)
     return batch
 
 
