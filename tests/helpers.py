@@ -25,6 +25,7 @@ from nanochat.objectives.noise import Noise
 from nanochat.train.loop import Trainer
 from nanochat.train.pretraining import Pretraining
 from nanochat.train.step import train_step
+from scripts import __main__ as cli
 from scripts import base_train
 
 ROOT = Path(__file__).parents[1]
@@ -190,6 +191,19 @@ def one_step(model, optimizer, scale, rows, schedule, step=0):
     """Returns the fields of a StepResult, on the device."""
     batch = model.objective.training_batch(rows, Noise(0, step, 0, len(rows)))
     return train_step(model, optimizer, scale, [batch], schedule, rows.numel())
+
+
+def launching_only(*names):
+    """A stand-in for `processes.launch` that runs these commands in this process, and skips the others."""
+
+    def launch(command):
+        module, *flags = command[command.index("-m") + 1 :]
+        name = module.removeprefix("scripts.")
+        if name in names:
+            cli.main([name, *flags])
+        return 0
+
+    return launch
 
 
 def python(*argv, cwd=ROOT, env=None, check=True):

@@ -9,7 +9,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from helpers import FEW_STEPS, ROOT, TINY, python, read_json, settings_of, train
+from helpers import FEW_STEPS, ROOT, TINY, launching_only, python, read_json, settings_of, train
 
 from nanochat.common.configs import PRESET_DIR
 from nanochat.data import shards, world, world_chat
@@ -241,11 +241,7 @@ def test_rl_after_own_text_downloads_nothing(budget, tmp_path):
 
 
 def test_a_tokenizer_or_a_model_of_other_text_is_not_taken_as_done(config, base, tmp_path, monkeypatch):
-    def launch(command):
-        name, *flags = command[command.index("-m") + 1 :]
-        if name in ("scripts.data_import", "scripts.tok_train", "scripts.base_train"):
-            cli.main([name.removeprefix("scripts."), *flags])
-        return 0
+    launch = launching_only("data_import", "tok_train", "base_train")
 
     def run(name, *flags):
         speedrun.main([str(config), "--objectives=ar", f"--data={tmp_path / name}", *flags])

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import CPU, read_json
+from helpers import CPU, launching_only, read_json
 
 from nanochat.calculator import answer_call
 from nanochat.checkpoint import catalog
@@ -11,7 +11,6 @@ from nanochat.common.files import write_jsonl
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import chat
 from nanochat.pipeline import processes
-from scripts import __main__ as cli
 from scripts import chat_rl, speedrun
 from tasks import graded
 
@@ -69,13 +68,7 @@ def test_a_run_resumes_under_the_rules_that_it_began_with(chatty, tmp_path, monk
 
 
 def test_the_speedrun_takes_up_the_demos_earlier_rl_run(config, base, monkeypatch, capsys):
-    def launch(command):
-        name, *flags = command[command.index("-m") + 1 :]
-        if name in ("scripts.tok_train", "scripts.base_train", "scripts.chat_sft"):
-            cli.main([name.removeprefix("scripts."), *flags])
-        return 0
-
-    monkeypatch.setattr(processes, "launch", launch)
+    monkeypatch.setattr(processes, "launch", launching_only("tok_train", "base_train", "chat_sft"))
     flags = [str(config), "--objectives=ar", "--rl", "--set=chat_rl.num-iterations=1", "--set=chat_rl.num-samples=2"]
     speedrun.main(flags)
     files = [f"--data={base / 'demo_chat/sums_train.jsonl'}", f"--val-data={base / 'demo_chat/sums_tuning.jsonl'}"]
