@@ -55,6 +55,7 @@ def delete(run: Run) -> None:
 
 @command
 def main(argv: list[str] | None) -> None:
+    """Delete one run, or else list the runs and write any JSON or plot that was asked for."""
     args = build_parser().parse(argv)
     if args.delete is not None:
         if args.names or args.json or args.plot:

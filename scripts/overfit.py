@@ -40,6 +40,7 @@ def read_text(file: str | None) -> str:
 
 @command
 def main(argv: list[str] | None) -> None:
+    """Train a tiny model on one passage, decode it from nothing, and count the tokens that came back."""
     args = build_parser().parse(argv)
     if not FEWEST_TOKENS <= args.tokens <= MOST_TOKENS:
         raise UserError(f"--tokens is {args.tokens}. It must be from {FEWEST_TOKENS} to {MOST_TOKENS}.")

@@ -87,6 +87,7 @@ def print_report(report: SweepReport) -> None:
 
 @command
 def main(argv: list[str] | None) -> None:
+    """Plan, train, score and report. If a run failed, the error comes after the report of the others."""
     args = build_parser().parse(argv)
     if args.gpu and not args.dry_run:
         raise UserError("--gpu plans for another machine, and runs nothing. Add --dry-run, or drop --gpu.")

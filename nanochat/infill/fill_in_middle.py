@@ -29,6 +29,7 @@ N_EDGE_LENGTHS = 16  # over which the token at the gap's right edge is guessed
 
 
 def plan(engine: Engine, gap: Gap) -> Plan:
+    """Write a middle for each way to complete the cut words, and keep the start of one that the suffix fits best."""
     if gap.is_exact:
         return Plan(Candidate(), engine.model.decode([_middle_request(engine, gap, Candidate())]), passes=0)
 

@@ -34,6 +34,7 @@ N_EDGE_LENGTHS = 12  # over which the tokens at the gap's edges are guessed
 
 
 def plan(engine: Engine, gap: Gap) -> Plan:
+    """Rank the lengths while they are still masks, fill the best few, and keep the likeliest text."""
     if gap.is_exact:
         [only] = _with_each_length(engine, gap, [Candidate()])
         updates = engine.model.decode([_request(engine, gap, only)])

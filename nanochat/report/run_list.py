@@ -44,6 +44,7 @@ class RunFacts(TypedDict):
 
 
 def describe(run: Run) -> RunFacts:
+    """A run's row in the list: from its last checkpoint, or from its log while it trains."""
     is_training = run.is_training()
     status = "finished" if run.is_finished else "stopped"
     facts = RunFacts(

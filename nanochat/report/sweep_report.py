@@ -105,6 +105,7 @@ def _core_name(study: Study) -> str:
 
 
 def _notes(study: Study, header: list[str]) -> list[str]:
+    """What stands under the table. A column is explained only if `header` has it."""
     first = study.runs[0].result["bpb"]
     notes = [
         f"Each figure is the mean over the seeds. bpb is left to right, on {first['chain_positions']} positions of "
@@ -193,6 +194,7 @@ def multiplier_sentences(study: Study) -> list[str]:
 
 
 def _multiplier_sentence(reference: Method, method: Method, measure: Measure) -> str:
+    """The compute multiplier in words, with any reason to doubt it, or else why there is none."""
     found = multiplier(reference, method, measure)
     opening = f"By {measure.title}"
     if measure is VALIDATION and method.configurations[0].is_bound:

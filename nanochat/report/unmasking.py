@@ -264,6 +264,7 @@ def _svg(boxes: list[Box]) -> str:
 
 
 def _write_gif(path: Path, frames: list[list[Box]]) -> None:
+    """A looping animation that rests on its last frame. Its font is the monospaced one that matplotlib ships."""
     import matplotlib  # here, because only a GIF needs these
     from PIL import Image, ImageDraw, ImageFont
 
