@@ -207,7 +207,8 @@ def _scores_dir(identity: str) -> Path:
 def record(identity: str, kind: str, settings: object, result: Mapping[str, object]) -> None:
     """Keep a command's result under the model's identity, for its report and its model card.
 
-    The kinds are "base", "chat" and "decoding". A result replaces an earlier one of the same kind and settings.
+    The kinds are "base", "chat" and "decoding", and "command" for how one of those was asked for. A result replaces
+    an earlier one of the same kind and settings.
     """
     name = f"{kind}-{code_digest()[:12]}-{json_digest(settings)[:12]}.json"
     _try_to_write_json(_scores_dir(identity) / name, result)
