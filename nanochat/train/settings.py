@@ -91,6 +91,11 @@ class CommonSettings:
     device_type: str = flag("", "by default the first present of cuda, mps and cpu", choices=DEVICE_TYPES)
     no_compile: bool = flag(False, "do not use torch.compile", action="store_true")
     always_compile: bool = flag(False, "compile on a CPU even if the run is too short to repay it", action="store_true")
+    # For the chat page
+    description: str | None = flag(None, "what the model knows, for the chat page's welcome")
+    infill_example: list[str] | None = flag(
+        None, "the text around a gap, for the page's infill tab", nargs=2, metavar=("BEFORE", "AFTER")
+    )
 
     @classmethod
     def flag_fields(cls) -> list[Field[Any]]:
