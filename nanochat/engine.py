@@ -9,10 +9,11 @@ An `Engine` makes requests from prompts and conversations, and spells the tokens
 To pass a text on while it is still being written, feed each update of `engine.model.decode` to a `CommittedText`.
 """
 
+import bisect
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from nanochat.calculator import answer_call
@@ -39,6 +40,10 @@ SPELLINGS = {
     "assistant_end": "∎",
     "bos": "∎",
 }
+
+
+class ContextExceeded(UserError):
+    """What the model has to read does not fit its context."""
 
 
 def require_control(kind: type[Objective], model_name: str, control: str) -> None:
@@ -75,6 +80,9 @@ def make_sampling(
     if isinstance(objective, type):
         defaults = kind.chat_defaults if is_chat else kind.base_defaults
         return SamplingParams(**(defaults | given))
+    context = objective.config.sequence_len
+    if given.get("block", 0) > context:
+        raise UserError(f"block is {given['block']}, and the context of {model_name} is {context}. Lower it.")
     sampling = SamplingParams(**(objective.decoding_defaults(is_chat) | given))
     if objective.modes and sampling.mode not in objective.modes:
         raise UserError(
@@ -149,9 +157,12 @@ class Engine:
 
     def text_request(self, text: str, max_tokens: int, sampling: SamplingParams) -> GenerationRequest:
         """Continue a document."""
-        prompt = self.tokenizer.encode_document(text)
+        return self.tokens_request(self.tokenizer.encode_document(text), max_tokens, sampling)
+
+    def tokens_request(self, prompt: list[int], max_tokens: int, sampling: SamplingParams) -> GenerationRequest:
+        """The same for a document's tokens, which start with BOS."""
         if len(prompt) > self.context:
-            raise UserError(
+            raise ContextExceeded(
                 f"The prompt has {len(prompt)} tokens, and {self.name}'s context is {self.context}. Shorten it."
             )
         return self._open_ended_request(prompt, max_tokens, sampling)
@@ -159,38 +170,53 @@ class Engine:
     def chat_request(
         self, messages: list[Message], max_tokens: int, sampling: SamplingParams, exact: int = 0
     ) -> tuple[GenerationRequest, int]:
-        """Reply to the last message. Also returns how many of the oldest messages had to go, to leave it room.
+        """Reply to the last message, or continue it if it is the assistant's. Also returns how many were dropped.
 
-        If the reply will be pinned to a length, that is `exact`.
+        The oldest messages go, to leave the reply room, but the opening system messages stay. A base model knows no
+        turns, so it drops all but the last. If the reply will be pinned to a length, that is `exact`.
         """
-        messages = chat_formats.read_messages(messages)
-        if not messages or messages[-1]["role"] != "user":
-            raise UserError("The last message must be the user's. Add one.")
-        if not self.is_chat:  # a base model knows no turns
-            return self.text_request(messages[-1]["content"], max_tokens, sampling), 0
+        history = chat_formats.read_history(messages)
+        if not self.is_chat:
+            return self.text_request(conversation.spelled(history[-1]), max_tokens, sampling), len(history) - 1
 
-        system = messages[:1] if messages[0]["role"] == "system" else []
-        turns = [conversation.with_calls(message) for message in messages[len(system) :]]
-        conversation.check(system + turns)
         # A pinned reply must fit whole, with its end token. Any other may outgrow the context as it is written.
         reply_room = exact + 1 if exact else min(max_tokens, self.context // 4)
         prompt_room = self.context - reply_room
+        system, turns = chat_formats.split_system(history)
 
-        n_dropped = len(turns) - 1
-        prompt = conversation.reply_prompt(self.tokenizer, system + turns[n_dropped:])
+        def fits(start: int) -> bool:
+            kept = turns[start:]
+            return self._may_fit(system + kept) and len(self._chat_prompt(system, kept)) <= prompt_room
+
+        # A question goes together with its answer, so what is kept starts with no reply, unless it is a greeting.
+        starts = [index for index, turn in enumerate(turns) if index == 0 or turn["role"] != "assistant"]
+        first_to_fit = bisect.bisect_left(starts, True, key=fits)
+        n_dropped = starts[min(first_to_fit, len(starts) - 1)]
+        prompt = self._chat_prompt(system, turns[n_dropped:])
         if len(prompt) > prompt_room:
+            subject = "That message, with the system message," if system else "That message"
             advice = "Shorten it or the reply." if exact else "Shorten it."
-            raise UserError(
-                f"That message takes {len(prompt)} tokens. The most is {max(0, prompt_room)}, which leaves room for a "
+            raise ContextExceeded(
+                f"{subject} takes {len(prompt)} tokens. The most is {max(0, prompt_room)}, which leaves room for a "
                 f"reply in {self.name}'s context of {self.context}. {advice}"
             )
-        while n_dropped > 0:  # take in one more question and its answer, for as long as they fit
-            longer = conversation.reply_prompt(self.tokenizer, system + turns[n_dropped - 2 :])
-            if len(longer) > prompt_room:
-                break
-            prompt = longer
-            n_dropped -= 2
         return self.reply_request(prompt, max_tokens, sampling), n_dropped
+
+    def _chat_prompt(self, system: list[Message], turns: list[Message]) -> list[int]:
+        messages = [conversation.with_calls(message) for message in chat_formats.alternating(system, turns)]
+        return conversation.reply_prompt(self.tokenizer, messages)
+
+    def _may_fit(self, messages: list[Message]) -> bool:
+        """False for what is far too long for the context, which then need not be tokenized."""
+        if len(messages) > self.context:
+            return False
+        n_characters = sum(len(conversation.spelled(message)) for message in messages)
+        return n_characters <= self.context * self._longest_token
+
+    @cached_property
+    def _longest_token(self) -> int:
+        """In bytes, as it is shown."""
+        return max(map(len, [*self.tokenizer.encoding.token_byte_values(), *self._spellings.values()]))
 
     def reply_request(
         self, prompt: list[int], max_tokens: int, sampling: SamplingParams, calculator: bool = True
@@ -215,7 +241,7 @@ class Engine:
     def pieces(self, tokens: Sequence[int]) -> list[bytes | None]:
         """How each token is shown, in bytes, since it may be part of a character. A mask is None."""
         special = self.tokenizer.special
-        spellings = {special[name]: spelling.encode() for name, spelling in SPELLINGS.items()}
+        spellings = self._spellings
         pieces: list[bytes | None] = []
         for position, token in enumerate(tokens):
             if token == special["output_start"] and position > 0 and tokens[position - 1] == special["python_end"]:
@@ -227,6 +253,10 @@ class Engine:
             else:
                 pieces.append(self.tokenizer.encoding.decode_single_token_bytes(token))
         return pieces
+
+    @cached_property
+    def _spellings(self) -> dict[int, bytes]:
+        return {self.tokenizer.special[name]: spelling.encode() for name, spelling in SPELLINGS.items()}
 
     def in_call(self, tokens: Sequence[int]) -> list[bool]:
         """Which tokens are part of a calculator call or its output."""

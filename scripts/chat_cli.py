@@ -39,8 +39,10 @@ class Chat:
         self.n_asked += 1
         turns = [*self.history, {"role": "user", "content": question}]
         request, n_dropped = self.engine.chat_request(self.system + turns, self.max_tokens, sampling)
-        if n_dropped:
+        if n_dropped and self.engine.is_chat:
             print(f"(The oldest {n_dropped} messages no longer fit the context, and were dropped.)", file=sys.stderr)
+        elif n_dropped:
+            print("(A base model knows no turns, so it reads only the last message.)", file=sys.stderr)
         update, _ = terminal.show(self.engine, at_least(request, self.min_tokens), lead)[-1]
         self.history = [*turns[n_dropped:], {"role": "assistant", "content": self.engine.text(update.tokens)}]
 

@@ -2,6 +2,9 @@
 
 Training, evaluation and the server all read through here. A message comes out with a role of system, user or
 assistant, and a content. A reply that is context only, and is not to be learned, also has "weight": 0.
+
+A file's row must be a whole conversation, since the model will learn from it. A history, which the model only replies
+to, may be irregular: `read_history` and `alternating` mend it. Both give the same tokens for a regular one.
 """
 
 from collections.abc import Sequence
@@ -109,11 +112,18 @@ def _completion_turns(prompt: object, completion: object) -> list[object]:
 
 def read_messages(turns: object) -> list[Message]:
     """Neighbours of one role are joined, since the models know only alternating turns."""
+    return _join_neighbours([read_message(turn) for turn in _as_list(turns)])
+
+
+def _as_list(turns: object) -> Sequence[object]:
     if isinstance(turns, str) or not isinstance(turns, Sequence):
         raise UserError("A conversation must be a list of messages, each with a role and a content.")
+    return turns
+
+
+def _join_neighbours(unjoined: list[Message]) -> list[Message]:
     messages: list[Message] = []
-    for turn in turns:
-        message = read_message(turn)
+    for message in unjoined:
         if messages and messages[-1]["role"] == message["role"]:
             messages[-1] = _join(messages[-1], message)
         else:
@@ -159,11 +169,13 @@ def _parts(content: list[object], kinds: Sequence[str] = tuple(PART_FORMATS)) ->
     for item in content:
         fields = fields_of(item)
         kind = str(fields.get("type")).strip().lower()
-        if kind not in kinds or not isinstance(fields.get("text"), str):
+        if kind not in kinds:
             raise UserError(
                 f"A message's content is not text: it has a part of type {kind[:40]!r}. "
-                f"Give each part a text, and the type {' or '.join(kinds)}."
+                f"The models read only text, so leave out any part whose type is not {' or '.join(kinds)}."
             )
+        if not isinstance(fields.get("text"), str):
+            raise UserError(f"A message has a part of type {kind!r} without a text. Give it one.")
         parts.append(Part(type=kind, text=fields["text"]))
     return parts
 
@@ -175,3 +187,38 @@ def _join(first: Message, second: Message) -> Message:
         return first | {"content": first["content"] + SEPARATOR + second["content"]}
     between = Part(type="text", text=SEPARATOR)
     return first | {"content": [*conversation.parts_of(first), between, *conversation.parts_of(second)]}
+
+
+# Histories
+
+
+def read_history(turns: object) -> list[Message]:
+    """One message for each turn, in any order of roles."""
+    messages = [read_turn(turn) for turn in _as_list(turns)]
+    if not messages:
+        raise UserError("The conversation has no message. Add one.")
+    return messages
+
+
+def read_turn(turn: object) -> Message:
+    """A message of a history. It may lack a content, as a reply that failed does, and its weight means nothing."""
+    return read_message({"value": ""} | fields_of(turn) | {"weight": 1})
+
+
+def split_system(history: list[Message]) -> tuple[list[Message], list[Message]]:
+    """(the opening system messages, the turns after them). The last message is always a turn."""
+    n_system = 0
+    while n_system < len(history) - 1 and history[n_system]["role"] == "system":
+        n_system += 1
+    return history[:n_system], history[n_system:]
+
+
+def alternating(system: list[Message], turns: list[Message]) -> list[Message]:
+    """A conversation that `conversation.render` takes, with all the text in its order.
+
+    The models know no system message among the turns, so the user says it. A greeting answers an empty question.
+    """
+    turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
+    if turns[0]["role"] == "assistant":
+        turns.insert(0, {"role": "user", "content": ""})
+    return _join_neighbours(system + turns)

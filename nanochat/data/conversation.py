@@ -10,7 +10,8 @@ from nanochat.data.tokenizer import Tokenizer
 Message = dict[str, Any]  # as in JSON: a role, and a content that is text or, for the assistant, a list of Parts
 ANY_CALL = re.compile(r"<<([^<>]+=[^<>=]*)>>")  # for a text in which << means nothing else
 # In any other text a call is arithmetic or a count, with a number for its result. So `a << 1 == b >> 1` is not one.
-CALCULATOR_CALL = re.compile(r"<<((?:[0-9 *+\-/%.,()]+|[^<>=\n]*\.count\([^<>=\n]*)=[0-9.,/e+\-]+)>>")
+# The lookahead keeps the time linear, however many times a text says ".count(".
+CALCULATOR_CALL = re.compile(r"<<((?:[0-9 *+\-/%.,()]+|(?=[^<>=\n]*\.count\()[^<>=\n]*)=[0-9.,/e+\-]+)>>")
 READER_VERSION = 2  # of how the user's files become conversations. A run must end under the rules that it began with.
 
 
@@ -91,8 +92,13 @@ def span_end_tokens(tokenizer: Tokenizer) -> list[int]:
 
 
 def reply_prompt(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
-    """The conversation, and the token that starts a reply. Never cut: its end is the question."""
+    """The conversation, and the token that starts a reply. Never cut: its end is the question.
+
+    If the last message is the assistant's, it is left open instead, so that the model goes on with it (a prefill).
+    """
     tokens, _ = render(tokenizer, messages, max_tokens=None)
+    if messages[-1]["role"] == "assistant":
+        return tokens[:-1]
     return [*tokens, tokenizer.special["assistant_start"]]
 
 
