@@ -10,7 +10,8 @@ from starlette.exceptions import HTTPException
 
 from nanochat.common.errors import UserError
 from nanochat.serve import nanochat_api, openai_api, page_api
-from nanochat.serve.guard import Guard, refusal
+from nanochat.serve.guard import Guard
+from nanochat.serve.refusals import Refusal
 from nanochat.serve.scheduler import QueueFull
 from nanochat.serve.service import Service
 
@@ -32,7 +33,8 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
     app.get("/logo.svg")(logo)
     app.mount("/static", StaticFiles(directory=STATIC))
 
-    app.exception_handler(UserError)(refuse_mistake)
+    app.exception_handler(UserError)(refuse)
+    app.exception_handler(Exception)(refuse)  # Starlette then raises it again, so that it is logged
     app.exception_handler(QueueFull)(refuse_when_busy)
     app.exception_handler(HTTPException)(refuse_with_status)
     app.exception_handler(RequestValidationError)(refuse_invalid_body)
@@ -47,26 +49,32 @@ async def logo() -> Response:
     return FileResponse(STATIC / "logo.svg")
 
 
-async def refuse_mistake(connection: Request, error: UserError) -> Response:
-    return refusal(400, str(error))
+async def refuse(connection: Request, error: Exception) -> Response:
+    return Refusal.of(error).response()
 
 
 async def refuse_when_busy(connection: Request, error: QueueFull) -> Response:
-    response = refusal(429, str(error))
+    response = Refusal(str(error), code="rate_limit_exceeded", status=429).response()
     response.headers["Retry-After"] = "1"
     return response
 
 
 async def refuse_with_status(connection: Request, error: HTTPException) -> Response:
-    return refusal(error.status_code, error.detail)
+    """For a path or a method that no endpoint has, and a body that cannot be decoded."""
+    message = f"{error.detail}: {connection.method} {connection.url.path}. OpenAI's endpoints are under /v1."
+    return Refusal(message, status=error.status_code).response()
 
 
 async def refuse_invalid_body(connection: Request, error: RequestValidationError) -> Response:
     """A value beyond its limit gets 400, and a body of the wrong shape 422."""
     over_a_limit = [problem for problem in error.errors() if problem["type"] in OVER_A_LIMIT]
-    status = 400 if over_a_limit else 422
     problem = (over_a_limit or error.errors())[0]
-    # Its location starts with "body". A part such as list[str] is one type of a union, and no key of the JSON.
-    keys = [str(part) for part in problem["loc"][1:] if "[" not in str(part)]
-    where = ".".join(keys) or "The body"
-    return refusal(status, f"{where}: {problem['msg']}.")
+    field = problem["loc"][1] if len(problem["loc"]) > 1 else None  # after "body"; for broken JSON, an offset
+    if not isinstance(field, str):
+        message = "The body is not a JSON object. Send one, with the header `Content-Type: application/json`."
+        return Refusal(message, code="invalid_json", status=422).response()
+    message = f"{field}: {problem['msg']}."
+    if over_a_limit:
+        return Refusal(message, field, "invalid_value").response()
+    code = "missing_required_parameter" if problem["type"] == "missing" else "invalid_type"
+    return Refusal(message, field, code, status=422).response()

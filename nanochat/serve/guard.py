@@ -4,18 +4,12 @@ import secrets
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nanochat.serve.config import is_loopback
+from nanochat.serve.refusals import Refusal
 
 MAX_BODY_BYTES = 2**20
-
-
-def refusal(status: int, message: str) -> JSONResponse:
-    """`detail` is where nanochat's clients look, and `error` is where OpenAI's do."""
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
-    return JSONResponse({"detail": message, "error": error}, status)
 
 
 class Guard:
@@ -32,18 +26,18 @@ class Guard:
             return
         objection = self._check_headers(scope["path"], Headers(scope=scope))
         if objection:
-            await objection(scope, receive, send)
+            await objection.response()(scope, receive, send)
             return
         body = await _read_body(receive)
         if body is None:
             return
         if len(body) > MAX_BODY_BYTES:
-            too_long = refusal(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes. Send less.")
-            await too_long(scope, receive, send)
+            message = f"The body is over the limit of {MAX_BODY_BYTES} bytes. Send less."
+            await Refusal(message, code="request_too_large", status=413).response()(scope, receive, send)
             return
         await self.app(scope, _replay(body, receive), send)
 
-    def _check_headers(self, path: str, headers: Headers) -> JSONResponse | None:
+    def _check_headers(self, path: str, headers: Headers) -> Refusal | None:
         """Any web page that the user visits can send requests to 127.0.0.1, so listening on loopback is not enough.
 
         A page that does so directly is known by its Origin. One that points a name of its own at 127.0.0.1 (DNS
@@ -51,11 +45,14 @@ class Guard:
         """
         host = headers.get("host", "")
         if not self.api_key and not _names_loopback(host):
-            return refusal(403, "Only localhost is served. To allow other names, start the server with an API key.")
+            message = "Only localhost is served. To allow other names, start the server with an API key."
+            return Refusal(message, code="host_not_allowed", status=403)
         if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
-            return refusal(403, "Pages from other origins may not call this server. Use its own page.")
+            message = "Pages from other origins may not call this server. Use its own page."
+            return Refusal(message, code="origin_not_allowed", status=403)
         if self.api_key and not _is_public(path) and not _has_key(headers, self.api_key):
-            return refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            return Refusal(message, code="invalid_api_key", status=401)
         return None
 
 

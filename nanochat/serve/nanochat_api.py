@@ -1,13 +1,14 @@
 """/chat/completions, /health and /stats, in nanochat's format."""
 
 from collections.abc import AsyncIterator
+from typing import Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from nanochat.engine import CommittedText, at_least
+from nanochat.engine import CommittedText
 from nanochat.serve.scheduler import Frame
-from nanochat.serve.schemas import GenerationBody, Turn, checked_messages
+from nanochat.serve.schemas import GenerationBody, Turn
 from nanochat.serve.service import ServiceOfApp
 from nanochat.serve.streaming import DROPPED_HEADER, Json, committed_pieces, event_stream
 
@@ -16,6 +17,7 @@ router = APIRouter()
 
 class ChatBody(GenerationBody):
     messages: list[Turn]
+    stream: Literal[True] | None = None  # the reply is always a stream
 
 
 @router.get("/health")
@@ -46,9 +48,7 @@ async def stats(service: ServiceOfApp) -> Json:
 @router.post("/chat/completions")
 async def chat(body: ChatBody, connection: Request, service: ServiceOfApp) -> Response:
     engine = service.find_engine(body.model)
-    sampling = service.sampling(engine, body)
-    request, n_dropped = engine.chat_request(checked_messages(body.messages), service.max_tokens(body), sampling)
-    request = at_least(request, body.min_tokens)
+    request, n_dropped = service.chat_request(engine, body, body.messages)
     frames = service.submit(engine, request, connection)
     response = event_stream(_events(frames, CommittedText(engine, request)))
     response.headers[DROPPED_HEADER] = str(n_dropped)

@@ -7,44 +7,28 @@ from typing import Annotated
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from nanochat.common.errors import UserError
 from nanochat.engine import CommittedText, Engine, at_least
 from nanochat.inference.sequence import GenerationRequest
 from nanochat.infill.gap import Gap, make_gap
 from nanochat.serve.scheduler import Frame
-from nanochat.serve.schemas import GenerationBody, Length, Text, Turn, checked_messages
-from nanochat.serve.service import Service, ServiceOfApp
+from nanochat.serve.schemas import Body, GenerationBody, Text, Turn
+from nanochat.serve.service import Service, ServiceOfApp, clamped_tokens
 from nanochat.serve.streaming import DROPPED_HEADER, Json, committed_pieces, event_stream
 
 COMPLETION_TOKENS = 16  # OpenAI's default
-# OpenAI's options that this server lacks, each with the value at which it asks for nothing. Any other value is refused,
-# because ignoring it would give an answer to another question.
-UNSUPPORTED = {
-    "n": 1,
-    "best_of": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logprobs": 0,
-    "top_logprobs": 0,
-    "echo": False,
-    "tools": [],
-    "functions": [],
-    "logit_bias": {},
-    "response_format": {"type": "text"},
-}
 StopText = Annotated[str, Field(max_length=200)]
 
 router = APIRouter(prefix="/v1")
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool = False
+class StreamOptions(Body):
+    path = "stream_options."
+    include_usage: bool | None = None
 
 
 class OpenAIBody(GenerationBody):
-    model_config = ConfigDict(extra="allow")  # so that the unsupported options can be seen
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     stop: StopText | Annotated[list[StopText], Field(max_length=4)] | None = None
@@ -52,7 +36,7 @@ class OpenAIBody(GenerationBody):
 
 class ChatBody(OpenAIBody):
     messages: list[Turn]
-    max_completion_tokens: Length | None = None
+    max_completion_tokens: int | None = None
 
 
 class CompletionBody(OpenAIBody):
@@ -71,11 +55,10 @@ async def models(service: ServiceOfApp) -> Json:
 @router.post("/chat/completions")
 async def chat(body: ChatBody, connection: Request, service: ServiceOfApp) -> Response:
     engine = service.find_engine(body.model)
-    sampling = service.sampling(engine, body)
-    messages = checked_messages(body.messages)
-    max_tokens = body.max_completion_tokens or service.max_tokens(body)
-    request, n_dropped = engine.chat_request(messages, max_tokens, sampling)
-    response = await _respond(service, engine, at_least(request, body.min_tokens), body, connection)
+    if body.max_completion_tokens is not None:
+        body.max_tokens = clamped_tokens(engine, body.max_completion_tokens, "max_completion_tokens")
+    request, n_dropped = service.chat_request(engine, body, body.messages)
+    response = await _respond(service, engine, request, body, connection)
     response.headers[DROPPED_HEADER] = str(n_dropped)
     return response
 
@@ -85,7 +68,7 @@ async def complete(body: CompletionBody, connection: Request, service: ServiceOf
     engine = service.find_engine(body.model)
     sampling = service.sampling(engine, body)
     prompt = body.prompt if isinstance(body.prompt, str) else body.prompt[0]
-    max_tokens = body.max_tokens or COMPLETION_TOKENS
+    max_tokens = clamped_tokens(engine, COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens)
     request: GenerationRequest
     if body.suffix:
         opening = engine.text_request("", max_tokens, sampling)
@@ -98,9 +81,6 @@ async def complete(body: CompletionBody, connection: Request, service: ServiceOf
 async def _respond(
     service: Service, engine: Engine, request: GenerationRequest, body: OpenAIBody, connection: Request
 ) -> Response:
-    for name, neutral_value in UNSUPPORTED.items():
-        if getattr(body, name, None) not in (None, neutral_value):
-            raise UserError(f"{name} is not supported. Leave it out.")
     completion = Completion(engine, request, body)
     frames = service.submit(engine, request, connection)
     if body.stream:

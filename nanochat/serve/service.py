@@ -6,15 +6,24 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Annotated
 
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, Request
 
-from nanochat.common.errors import suggest
-from nanochat.engine import Engine
+from nanochat.common.errors import UserError, suggest
+from nanochat.engine import Engine, at_least
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.sequence import GenerationRequest
 from nanochat.serve.config import RequestDefaults
+from nanochat.serve.refusals import Refusal, blaming
 from nanochat.serve.scheduler import Frame, Scheduler
-from nanochat.serve.schemas import SAMPLING_FIELDS, GenerationBody
+from nanochat.serve.schemas import (
+    MAX_STEPS_A_MASK,
+    MAX_TOKENS,
+    NO_LIMIT,
+    SAMPLING_FIELDS,
+    GenerationBody,
+    Turn,
+    checked_messages,
+)
 
 
 class Service:
@@ -37,21 +46,61 @@ class Service:
         for full_name, engine in self.engines.items():
             if full_name.rpartition("/")[2] == name:
                 return engine
-        raise HTTPException(404, f"There is no such model. {suggest(name[:100], self.engines)}")
+        message = f"There is no such model. {suggest(name[:100], self.engines)}"
+        raise Refusal(message, "model", "model_not_found", status=404)
 
     def max_tokens(self, body: GenerationBody) -> int:
-        return body.max_tokens or self.defaults.max_tokens
+        """The body's, or else the server's default, but no more than a response may have."""
+        asked = self.defaults.max_tokens if body.max_tokens is None else body.max_tokens
+        return clamped_tokens(self.find_engine(body.model), asked)
 
     def sampling(self, engine: Engine, body: GenerationBody) -> SamplingParams:
         """The body's options, over the server's defaults, over the model's."""
-        options = {"temperature": self.defaults.temperature, "top_k": self.defaults.top_k}
-        options["seed"] = random.randrange(10**6)
-        options.update(body.model_dump(include=SAMPLING_FIELDS, exclude_none=True))
-        return engine.sampling(**options)
+        defaults = {"temperature": self.defaults.temperature, "top_k": self.defaults.top_k}
+        defaults["seed"] = random.randrange(10**6)
+        given = body.model_dump(include=SAMPLING_FIELDS, exclude_none=True)
+        if body.top_k == NO_LIMIT:
+            given["top_k"] = 0
+        try:
+            sampling = engine.sampling(**(defaults | given))
+        except UserError:
+            _blame_an_option(engine, given)
+            raise
+        most_steps = MAX_STEPS_A_MASK * sampling.block
+        if body.steps and body.steps > most_steps:
+            raise Refusal(f"steps is {body.steps}. The most is {most_steps}. Lower it.", "steps", "invalid_value")
+        return sampling
+
+    def chat_request(self, engine: Engine, body: GenerationBody, turns: list[Turn]) -> tuple[GenerationRequest, int]:
+        """Also returns how many messages were dropped."""
+        sampling = self.sampling(engine, body)
+        with blaming("messages"):
+            request, n_dropped = engine.chat_request(checked_messages(turns), self.max_tokens(body), sampling)
+        with blaming("min_tokens"):
+            return at_least(request, body.min_tokens), n_dropped
 
     def submit(self, engine: Engine, request: GenerationRequest, connection: Request) -> AsyncIterator[Frame]:
         """The request's frames. The work stops if the connection is closed."""
         return self.scheduler.submit(engine.name, request, partial(_wait_for_hangup, connection))
+
+
+def clamped_tokens(engine: Engine, max_tokens: int, param: str = "max_tokens") -> int:
+    """Front ends ask for far more than a small model can write, so a ceiling that is too high is no mistake."""
+    most = min(engine.context, MAX_TOKENS)
+    if max_tokens == NO_LIMIT:
+        return most
+    if max_tokens < 1:
+        raise Refusal(f"{param} is {max_tokens}. Ask for 1 or more.", param, "invalid_value")
+    return min(max_tokens, most)
+
+
+def _blame_an_option(engine: Engine, options: dict[str, object]) -> None:
+    """Refuse the first option that the model cannot take together with those before it."""
+    taken = {}
+    for name, value in options.items():
+        taken[name] = value
+        with blaming(name):
+            engine.sampling(**taken)
 
 
 async def _wait_for_hangup(connection: Request) -> None:

@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncIterator, Mapping
 
 from fastapi.responses import StreamingResponse
 
 from nanochat.engine import CommittedText
+from nanochat.serve.refusals import Refusal
 from nanochat.serve.scheduler import Frame
 
 Json = Mapping[str, object]
-DROPPED_HEADER = "X-Dropped-Messages"  # how many of the oldest messages did not fit the model's context
+DROPPED_HEADER = "X-Dropped-Messages"  # how many messages the model did not read
 
 
 async def committed_pieces(frames: AsyncIterator[Frame], text: CommittedText) -> AsyncIterator[tuple[str, Frame]]:
@@ -24,12 +26,18 @@ async def committed_pieces(frames: AsyncIterator[Frame], text: CommittedText) ->
 
 
 def event_stream(events: AsyncIterator[Json | str]) -> StreamingResponse:
-    """A str is sent as it is, and anything else as JSON."""
+    """A str is sent as it is, and anything else as JSON. The status has gone out, so an error is the last event."""
 
     async def lines() -> AsyncIterator[str]:
-        async for event in events:
-            data = event if isinstance(event, str) else json.dumps(event)
-            yield f"data: {data}\n\n"
-            await asyncio.sleep(0)  # or a backlog would hold the loop, and be written to a client that has left
+        try:
+            async for event in events:
+                data = event if isinstance(event, str) else json.dumps(event)
+                yield f"data: {data}\n\n"
+                await asyncio.sleep(0)  # or a backlog would hold the loop, and be written to a client that has left
+        except Exception as error:
+            refusal = Refusal.of(error)
+            if refusal.status == 500:
+                logging.getLogger("uvicorn.error").exception("A stream failed")
+            yield f"data: {json.dumps(refusal.body())}\n\n"
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})

@@ -106,18 +106,18 @@ def test_the_openai_client_lists_models_and_infills(server):
 @pytest.mark.parametrize(
     ("body", "status", "named"),
     [
-        ({"messages": []}, 400, "1 to 500"),
-        ({"messages": say("a")["messages"] * 501}, 400, "1 to 500"),
-        (say(""), 400, "1 to 8000"),
-        (say("a" * 8001), 400, "1 to 8000"),
-        ({"messages": say("a" * 8000)["messages"] * 5}, 400, "32000"),
+        ({"messages": []}, 400, "1 to 10000"),
+        ({"messages": say("a")["messages"] * 10001}, 400, "1 to 10000"),
+        (say(""), 400, "has any text"),
         (say("a" * 600), 400, "context of 512"),
         ({"messages": [{"role": "tool", "content": "a"}]}, 400, "system, user or assistant"),
-        ({"messages": [{"role": "assistant", "content": "a"}]}, 400, "must be the user's"),
         (say("a", temperature=2.5), 400, "temperature: Input should be less than or equal to 2"),
         (say("a", top_k=201), 400, "200"),
-        (say("a", max_tokens=4097), 400, "4096"),
+        (say("a", max_tokens=0), 400, "1 or more"),
         (say("a", steps=0), 400, "from 1 to 4096"),
+        (say("a", steps=4096, refine=0.5), 400, "The most is 128"),
+        (say("a", block=513), 400, "is 512"),
+        (say("a", stpes=2), 400, "Did you mean steps?"),
         (say("a", seed=2**70), 400, "seed is"),
         (say("a", order="best"), 400, "Choose from"),
         (say("a", model="ar", steps=2), 400, "has no steps"),
@@ -140,7 +140,7 @@ def test_odd_requests_get_an_answer_and_no_crash(http):
     assert post("/chat/completions", json.dumps(say("a", temperature=float("nan")))) == 400
     assert post("/v1/chat/completions", json.dumps(say("half a pair: \ud83c"))) in (200, 422)
     assert post("/v1/chat/completions", json.dumps(say("a", model="\ud83c"))) in (404, 422)
-    assert post("/v1/chat/completions", json.dumps(say("a", n=2))) == 400
+    assert post("/v1/chat/completions", json.dumps(say("a", **{"\ud83c": 1}))) == 400
     assert post("/api/generate", json.dumps(say("a", template=[-1, 9999]))) == 400
 
 
