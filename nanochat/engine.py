@@ -117,14 +117,24 @@ class Engine:
     tokenizer: Tokenizer
     is_chat: bool
     examples: list[str] = field(default_factory=list)  # prompts that its training run was given to try
+    description: str = ""  # what it knows, in its maker's words, for the page's welcome
+    infill_example: list[str] = field(default_factory=list)  # the texts before and after a gap that it can fill
 
     @classmethod
     def load(cls, saved: Checkpoint, runtime: Runtime) -> "Engine":
         model = saved.load(runtime)
         model.network.freeze()
         name = saved.tag if saved.source == "sft" else f"{saved.source}/{saved.tag}"
-        examples = saved.meta.get("user_config", {}).get("sample_prompts") or []
-        return cls(name + saved.suffix, model, saved.tokenizer(), is_chat=saved.source != "base", examples=examples)
+        user_config = saved.meta.get("user_config", {})
+        return cls(
+            name + saved.suffix,
+            model,
+            saved.tokenizer(),
+            is_chat=saved.source != "base",
+            examples=user_config.get("sample_prompts") or [],
+            description=user_config.get("description") or "",
+            infill_example=user_config.get("infill_example") or [],
+        )
 
     @property
     def context(self) -> int:

@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from nanochat.common.errors import UserError
 from nanochat.serve import nanochat_api, openai_api, page_api
@@ -17,7 +18,15 @@ from nanochat.serve.service import Service
 
 STATIC = Path(__file__).parent / "static"
 PAGE_POLICY = "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"
+REVALIDATE = {"Cache-Control": "no-cache"}  # or after an upgrade a browser would mix old modules with new ones
 OVER_A_LIMIT = ("greater_than_equal", "less_than_equal", "too_long", "string_too_long")  # pydantic's error types
+
+
+class PageFiles(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(REVALIDATE)
+        return response
 
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
@@ -31,7 +40,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
     app.include_router(page_api.router)
     app.get("/")(page)
     app.get("/logo.svg")(logo)
-    app.mount("/static", StaticFiles(directory=STATIC))
+    app.mount("/static", PageFiles(directory=STATIC))
 
     app.exception_handler(UserError)(refuse)
     app.exception_handler(Exception)(refuse)  # Starlette then raises it again, so that it is logged
@@ -42,7 +51,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
 
 async def page() -> Response:
-    return FileResponse(STATIC / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
+    return FileResponse(STATIC / "index.html", headers={"Content-Security-Policy": PAGE_POLICY, **REVALIDATE})
 
 
 async def logo() -> Response:

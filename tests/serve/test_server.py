@@ -52,6 +52,7 @@ def test_nanochats_endpoints(http):
     assert http.get("/stats").json()["workers"] == [{"gpu_id": 0, "device": "cpu"}]
     assert http.get("/logo.svg").headers["content-type"] == "image/svg+xml"
     assert "default-src 'self'" in http.get("/").headers["content-security-policy"]
+    assert [http.get(path).headers["cache-control"] for path in ("/", "/static/logo.svg")] == ["no-cache"] * 2
     body = say("naïve 🌍 text that spans several blocks")
     body["messages"].insert(0, {"role": "system", "content": "Hi"})
     response = http.post("/chat/completions", json=body)
