@@ -262,7 +262,6 @@ def test_core(upstream, base, tmp_path):
 
 
 def test_gpt2_scores_what_nanochat_gives_it(upstream, tmp_path):
-    pytest.importorskip("transformers", reason="needs the hf extra")
     from huggingface_hub import hf_hub_download
 
     try:

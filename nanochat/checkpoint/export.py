@@ -13,6 +13,7 @@ from typing import Final
 from filelock import FileLock
 from torch import Tensor
 
+from nanochat.checkpoint import standard_tokenizer
 from nanochat.checkpoint.checkpoint import SOURCES, Checkpoint, without_compile_prefix
 from nanochat.checkpoint.meta import CheckpointMeta, format_version
 from nanochat.common import downloads
@@ -146,6 +147,7 @@ def write(saved: Checkpoint, out: Path, card: str) -> None:
         with _scratch_folder(out.parent) as folder:
             write_json(folder / CONFIG, _public_meta(saved, model.objective, tokenizer))
             write_json(folder / TOKENIZER, tokenizer.to_json())
+            standard_tokenizer.write(tokenizer, folder, saved.source != "base", saved.config.sequence_len)
             write_text(folder / CARD, card)
             save_file(weights, folder / WEIGHTS)
             (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors makes it private

@@ -21,12 +21,8 @@ class HuggingFaceModel(ScoringRules):
 
     def __init__(self, path: str, runtime: Runtime):
         """`path` is a name on the hub, or a folder."""
-        try:
-            from transformers import AutoModelForCausalLM, AutoTokenizer
-        except ImportError as error:
-            raise UserError(
-                "--hf-path needs transformers. Install it with `bash install.sh hf`, or `pip install transformers`."
-            ) from error
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
             # Always fp32: GPT-2's logits lie near -100, where bf16 values are 0.5 apart.

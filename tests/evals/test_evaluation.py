@@ -73,7 +73,7 @@ def test_base_eval_writes_its_json_and_a_csv_named_for_the_model(small, tmp_path
 
 
 def test_a_hugging_face_model_stands_in_the_table(small, tmp_path, capsys):
-    transformers = pytest.importorskip("transformers", reason="needs the hf extra")
+    import transformers
     from tokenizers import ByteLevelBPETokenizer
 
     words = ByteLevelBPETokenizer()

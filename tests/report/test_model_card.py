@@ -1,6 +1,7 @@
 """The model card. tests/checkpoint/test_export.py checks the scores in it."""
 
 import yaml
+from huggingface_hub import ModelCard
 
 from nanochat.checkpoint import catalog
 from nanochat.report.model_card import model_card
@@ -22,3 +23,14 @@ def test_a_chat_models_card_shows_how_to_chat(chatty):
     assert "A chat model from" in card
     assert 'model.chat("Hello")' in card
     assert "FLOPs" not in card
+
+
+def test_the_hub_reads_the_metadata_and_finds_no_claim_that_only_the_author_can_make(chatty):
+    card = ModelCard(model_card(catalog.find("sft/diffusion-d2")))
+    assert card.data.to_dict() == {
+        "library_name": "nanochat-diffusion",
+        "pipeline_tag": "text-generation",
+        "tags": ["nanochat", "diffusion-lm", "conversational"],
+    }
+    assert "bash install.sh" in card.text
+    assert "It is a diffusion model" in card.text

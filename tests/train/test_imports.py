@@ -6,6 +6,7 @@ from nanochat.checkpoint import catalog
 SCRIPT = """
 import sys
 sys.modules.update(dict.fromkeys(["matplotlib", "jinja2", "rich", "rustbpe", "datasets", "wandb", "fastapi"]))
+sys.modules.update(dict.fromkeys(["tokenizers", "transformers"]))
 from scripts import base_train, chat_rl, chat_sft
 base_train.main(sys.argv[1:])
 """
