@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 
+from nanochat.common import invocation
 from nanochat.common.configs import config_path, read_layers
 from nanochat.common.errors import UserError, command, suggest
 from nanochat.common.files import base_dir, json_digest, write_json
@@ -145,7 +146,7 @@ def main(argv: list[str] | None) -> None:
     elif args.rehearse:
         budget = speedrun.rehearse(plan, shlex.join(["bash", "speedrun.sh", *argv]))
     else:
-        offer_chat(speedrun.run(plan).served)
+        offer_chat(speedrun.run(plan, invocation.with_config(build_parser(), args)).served)
         return
     if args.json:
         write_json(Path(args.json), budget)

@@ -6,13 +6,16 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
+from nanochat.checkpoint.checkpoint import tag_dir
 from nanochat.common import units
 from nanochat.common.errors import UserError
 from nanochat.common.files import base_dir
+from nanochat.common.invocation import Invocation
 from nanochat.pipeline import budget, processes, projection, rehearsal
 from nanochat.pipeline.budget import Budget
 from nanochat.pipeline.schedule import StageSchedule
 from nanochat.pipeline.stage import Stage
+from nanochat.report import history
 
 # Makes the schedule for the base directory as it is now. It may be given measured lengths of SFT's epoch.
 Planner = Callable[..., StageSchedule]
@@ -73,7 +76,7 @@ def rehearse(plan: Planner, command_line: str) -> Budget:
     return budget.make_budget(schedule, projection.project(schedule, findings), "rehearsal")
 
 
-def run(plan: Planner) -> StageSchedule:
+def run(plan: Planner, invocation: Invocation) -> StageSchedule:
     """Check the machine, fetch the inputs, and run all stages that are not done."""
     schedule = plan()
     print_plan(schedule)
@@ -87,16 +90,17 @@ def run(plan: Planner) -> StageSchedule:
                 processes.run_stage(stage)
         # The tokenizer may have fewer tokens than were asked for, which changes the FLOPs of AR.
         schedule = plan()
-        _run_models(schedule.models, first_number=len(schedule.inputs) + 1)
+        _run_models(schedule.models, invocation, first_number=len(schedule.inputs) + 1)
     print(f"\nFinished in {units.duration(time.perf_counter() - started)}.")
     return schedule
 
 
-def _run_models(stages: list[Stage], first_number: int) -> None:
+def _run_models(stages: list[Stage], invocation: Invocation, first_number: int) -> None:
     """The time that is left is the estimate, corrected by how it has held so far."""
     total = first_number - 1 + len(stages)
     started = time.perf_counter()
     estimated_so_far = 0.0
+    run_folders = [tag_dir(stage.training.tag, stage.training.source) for stage in stages if stage.training]
     for index, stage in enumerate(stages):
         if stage.done:
             continue
@@ -105,5 +109,6 @@ def _run_models(stages: list[Stage], first_number: int) -> None:
             seconds_left *= (time.perf_counter() - started) / estimated_so_far
         left = units.duration(seconds_left)
         print(f"\n== [{first_number + index}/{total}] {stage.title} (about {left} left in all)", flush=True)
+        history.record_speedrun(invocation, run_folders)  # for the report, which a later stage writes
         processes.run_stage(stage)
         estimated_so_far += stage.seconds
