@@ -85,6 +85,15 @@ class CoreResult(TypedDict):
     difference: NotRequired[PairedDifference]  # for every model but the first
 
 
+class ConversionFacts(TypedDict):
+    """Of a run that --init-from started. The counts are its own, without its parent's."""
+
+    parent: str
+    parent_is_chat: bool
+    tokens: int
+    flops: float
+
+
 class ModelFacts(TypedDict):
     """What went into a model. Of a Hugging Face model, only the first three are known."""
 
@@ -95,6 +104,8 @@ class ModelFacts(TypedDict):
     tokens: NotRequired[int | None]  # trained on, with any that it inherited
     training_flops: NotRequired[float | None]  # likewise; None for a chat model
     inherited_flops: NotRequired[float]
+    conversion: NotRequired[ConversionFacts]
+    is_chat: NotRequired[bool]  # present if so
     ar_share: NotRequired[float | None]  # the fraction of the FLOPs that went to next-token prediction
     epochs: NotRequired[float | None]
     epochs_begun: NotRequired[int | None]  # all that nanochat's own checkpoints say about epochs
