@@ -41,7 +41,11 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("tags", nargs="*", metavar="TAG", help="models at their last step: TAG, sft/TAG, rl/TAG or an export")
     add("--hf-path", nargs="+", default=[], metavar="MODEL", help="Hugging Face causal models to add")
-    add("--only", choices=("tasks", "bpb", "chat"), help="leave out the others, and need none of their data")
+    add(
+        "--only",
+        choices=("tasks", "bpb", "base", "chat"),
+        help="leave out the others, and need none of their data; base is tasks and bpb",
+    )
     add("--chat-tasks", metavar="A|B", help=f"for the chat models among them; by default {'|'.join(chat.CHATCORE)}")
     add("--allow-unsafe-code", action="store_true", help=sandbox.UNSAFE_HELP)
     add_flags(parser)
@@ -64,7 +68,7 @@ def find_checkpoints(args: argparse.Namespace) -> dict[str, Checkpoint]:
 
 def models_for_tasks(checkpoints: dict[str, Checkpoint], args: argparse.Namespace, runtime: Runtime) -> list[str]:
     """The names of those that are to be scored on the bundle's tasks."""
-    if args.only not in (None, "tasks"):
+    if args.only not in (None, "tasks", "base"):
         return []
     was_named = args.only == "tasks" or bool(args.tasks)
     names = []

@@ -15,7 +15,7 @@ from nanochat.evals import paired
 from nanochat.evals.bpb import PositionBits
 from nanochat.evals.bundle import Bundle
 from nanochat.evals.results import BaseResult, BpbResult, CoreResult, PairedDifference, TaskResult
-from nanochat.report import overfitting
+from nanochat.report import conversions, overfitting
 from nanochat.report.table import Cell, Mark, Number, Row, Table, spreadsheet_safe
 
 UNKNOWN = "?"
@@ -94,7 +94,7 @@ def make_table(results: dict[str, BaseResult], with_differences: bool = True) ->
     for section in sections:
         for row in section:
             row += [""] * (len(header) - len(row))  # only scores have differences
-    return Table(header, sections, overfitting.notes(results) + notes)
+    return Table(header, sections, overfitting.notes(results) + conversions.notes(results) + notes)
 
 
 def table_of_one(name: str, result: BaseResult) -> Table:
@@ -137,13 +137,16 @@ def recipe_rows(recipes: Sequence[str]) -> list[Row]:
 def _training_rows(models: list[BaseResult]) -> list[Row]:
     """Each model's recipe and budget, and the method by which it was scored."""
     rows = recipe_rows([model["recipe"] for model in models])
+    if any(model.get("is_chat") for model in models):
+        rows.append(labelled_row("kind", ["chat model" if model.get("is_chat") else "base model" for model in models]))
     rows.append(labelled_row("tokens", map(_tokens, models)))
     rows.append(labelled_row("epochs", map(_epochs, models)))
     rows.append(labelled_row("training FLOPs", map(_training_flops, models)))
-    inherited = [model.get("inherited_flops", 0) for model in models]
-    if any(inherited):
-        rows.append(labelled_row("of them inherited", [Number(flops, ".2e") for flops in inherited]))
+    if any(model.get("inherited_flops") for model in models):
+        rows.append(labelled_row("of them inherited", map(_inherited_flops, models)))
     rows.append(labelled_row("of them next-token", map(_next_token_fraction, models)))
+    if any("conversion" in model for model in models):
+        rows += _conversion_rows(models)
     rows.append(labelled_row("context", [Number(model["context"], "d") for model in models]))
     if any("core" in model for model in models):
         rows.append(labelled_row("scoring", _core_cells(models, lambda core: core["method"])))
@@ -166,6 +169,21 @@ def _epochs(model: BaseResult) -> Cell:
 def _training_flops(model: BaseResult) -> Cell:
     flops = model.get("training_flops")
     return Number(flops, ".2e") if flops else UNKNOWN
+
+
+def _inherited_flops(model: BaseResult) -> Cell:
+    return Number(model.get("inherited_flops", 0), ".2e") if model.get("training_flops") else UNKNOWN
+
+
+def _conversion_rows(models: list[BaseResult]) -> list[Row]:
+    """What each run added to its parent, which is known even where the totals are not."""
+    tokens: list[Cell] = []
+    flops: list[Cell] = []
+    for model in models:
+        own = model.get("conversion")
+        tokens.append(Number(own["tokens"], ".0f", abbreviation=units.count(own["tokens"])) if own else "")
+        flops.append(Number(own["flops"], ".2e") if own else "")
+    return [labelled_row("tokens since the parent", tokens), labelled_row("FLOPs since the parent", flops)]
 
 
 def _next_token_fraction(model: BaseResult) -> Cell:
