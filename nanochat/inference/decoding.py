@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from nanochat.inference.forward import CachedForward
-from nanochat.inference.sampling import SampledToken, noise_key, sample
-from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest, SequenceState, Update
+from nanochat.inference.sampling import SampledToken, noise_key, pack_log_probs, sample, unpack_log_probs
+from nanochat.inference.sequence import MASK, Event, ForwardInput, GenerationRequest, SequenceState, Update
 
 # The live sequences and their inputs -> (N, V) logits at the wanted positions, one sequence after another.
 Forward = Callable[[Sequence[SequenceState], Sequence[ForwardInput]], Tensor]
@@ -58,23 +58,26 @@ class Decoder:
         self.live = [state for state in self.live if state.row != row]
 
     @torch.inference_mode()
-    def step(self) -> list[Update]:
-        """One forward pass. Returns an update for each sequence that was live."""
-        states = self.live
+    def step(self, states: list[SequenceState] | None = None) -> list[Update]:
+        """One forward pass, and an update for each sequence in it. Without a KV cache, it may be of only some."""
+        states = self.live if states is None else states
         if not states:
             return []
         inputs = [state.pending_input for state in states if state.pending_input]
         logits = self.forward(states, inputs)  # (N, V)
+        log_probs = _wanted_log_probs(states, inputs, logits)  # before sampling, which bans tokens in place
         for state, sampled in zip(states, _sample_all(states, inputs, logits), strict=True):
             state.passes += 1
             state.cheap_tokens = self.cheap_tokens // len(states)
             self.objective.commit(state, sampled)
+        for state, of_state in log_probs.items():
+            _record_log_probs(state, of_state)
         self._run_draft_head(states)
         for state in states:
             if state.window is None:
                 _accept_written(state)
             self._plan_next_pass(state)
-        self.live = [state for state in states if not state.finish]
+        self.live = _without_finished(self.live)
         return [state.take_update() for state in states]
 
     def _run_draft_head(self, states: list[SequenceState]) -> None:
@@ -83,14 +86,25 @@ class Decoder:
             return
         assert isinstance(self.forward, CachedForward)
         for row, drafted in self.forward.draft(states, drafts).items():
-            states[row].draft_input = None
-            self.objective.commit_draft(states[row], drafted)
+            state = states[row]
+            state.draft_input = None
+            self.objective.commit_draft(state, drafted)
+            for position, token in zip(drafts[row].predicts, drafted, strict=True):
+                if token.log_probs:
+                    state.log_probs[position] = token.log_probs
 
     def _plan_next_pass(self, state: SequenceState) -> None:
         if not state.finish and state.window is None and _is_full(state):
             state.committed = len(state.tokens)
             state.finish = "length"
         state.pending_input = None if state.finish else self.objective.next_input(state)
+
+
+def _without_finished(states: list[SequenceState]) -> list[SequenceState]:
+    """The last sequences take the places of those that have finished, so that few rows of a KV cache have to move."""
+    n_live = sum(not state.finish for state in states)
+    last = [state for state in states[n_live:] if not state.finish]
+    return [last.pop() if state.finish else state for state in states[:n_live]]
 
 
 def _is_full(state: SequenceState) -> bool:
@@ -108,13 +122,47 @@ def _accept_written(state: SequenceState) -> None:
     if request.tool and next_token == request.tool.end:
         output = request.tool.call(state.tokens)
         first_output = state.committed + 1
-        state.forced += range(first_output, first_output + len(output))
+        for position in range(first_output, first_output + len(output)):
+            state.forced.append(position)
+            state.log_probs.pop(position, None)  # of a token that the model had put there
         for token in [next_token, *output][: state.room]:
             state.append(token, confidence=1.0)
             state.committed += 1
     elif next_token != MASK:
         state.finish = "stop"
         state.end = next_token
+
+
+def _wanted_log_probs(
+    states: list[SequenceState], inputs: list[ForwardInput], logits: Tensor
+) -> dict[SequenceState, Tensor]:
+    """For each sequence that asks for them, (n, V) at the n positions that it predicts."""
+    wanted = {}
+    end = 0
+    for state, forward_input in zip(states, inputs, strict=True):
+        start = end
+        end += len(forward_input.predicts)
+        if state.request.sampling.logprobs is not None:
+            wanted[state] = logits[start:end].log_softmax(-1)
+    return wanted
+
+
+def _record_log_probs(state: SequenceState, log_probs: Tensor) -> None:
+    """Of the tokens that the objective has just written, which need not be those that were drawn."""
+    assert state.pending_input
+    row_of = {position: row for row, position in enumerate(state.pending_input.predicts)}
+    written: list[Event] = []
+    for event in state.events:
+        state.log_probs.pop(event.position, None)
+        if event.token != MASK and event.position in row_of:
+            written.append(event)
+    if not written:
+        return
+    rows = [row_of[event.position] for event in written]
+    tokens = torch.tensor([[event.token] for event in written], device=log_probs.device)  # (n, 1)
+    packed = pack_log_probs(log_probs[rows], tokens, state.request.sampling.logprobs or 0)
+    for event, row in zip(written, packed.tolist(), strict=True):
+        state.log_probs[event.position] = unpack_log_probs(row)
 
 
 def _sample_all(states: list[SequenceState], inputs: list[ForwardInput], logits: Tensor) -> list[list[SampledToken]]:

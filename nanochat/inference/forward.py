@@ -1,5 +1,6 @@
 """The two ways to run a decoding pass: with a KV cache for a causal model, and on whole texts for any other."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,10 +10,10 @@ from torch import Tensor
 from nanochat.inference.batching import logits_of_padded_rows, stack_conditions
 from nanochat.inference.drafting import Drafter
 from nanochat.inference.sampling import SampledToken
-from nanochat.inference.sequence import MOST_BRANCHES, DraftInput, ForwardInput, SequenceState
+from nanochat.inference.sequence import MOST_BRANCHES, DraftInput, ForwardInput, GenerationRequest, SequenceState
 from nanochat.model import graphs
 from nanochat.model.attention import any_shape_kernels
-from nanochat.model.cache import KVCache
+from nanochat.model.cache import KVCache, cache_shape
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 from nanochat.model.graphs import Graphs, bucket
@@ -29,6 +30,11 @@ def cheap_tokens(network: GPT) -> int:
     return 10 if network.config.scaling_params <= SMALL_NETWORK else 1
 
 
+def slots_needed(request: GenerationRequest, lookahead: int) -> int:
+    """In its row of a KV cache."""
+    return len(request.prompt) + request.max_tokens + MOST_BRANCHES * lookahead
+
+
 class CachedForward:
     """Each live sequence has a row of the cache, in the order of the sequences."""
 
@@ -37,6 +43,7 @@ class CachedForward:
         self.network = network
         self.lookahead = lookahead
         self.cache: KVCache | None = None
+        self.max_slots = math.inf  # rows times capacity, beyond which the cache keeps no room that is not needed
         self.owners: list[SequenceState] = []  # of the cache's rows
         self.drafter = Drafter(network)
 
@@ -53,8 +60,7 @@ class CachedForward:
 
     def _assign_rows(self, states: Sequence[SequenceState]) -> None:
         """Drop the rows of sequences that have left, and add rows for those that have joined, which come last."""
-        longest = max(len(state.request.prompt) + state.request.max_tokens for state in states)
-        capacity = longest + MOST_BRANCHES * self.lookahead
+        capacity = max(slots_needed(state.request, self.lookahead) for state in states)
         fits = self.cache is not None and self.cache.rows >= len(states) and self.cache.capacity >= capacity
         row_of = {state: row for row, state in enumerate(self.owners)}
         staying = [row_of[state] for state in states if state in row_of]
@@ -62,14 +68,23 @@ class CachedForward:
         if self.cache is not None and staying:
             self.cache.keep(staying)
             if not fits:
-                self.cache = self.cache.enlarged(len(states), capacity)
-            self.cache.add_rows(len(states) - len(staying))
+                self.cache = self.cache.resized(*self._next_shape(len(states), capacity))
+            self.cache.add_rows([state.request.prompt for state in states[len(staying) :]])
         else:
             if self.cache is None or not fits:
+                shape = self._next_shape(len(states), capacity)
                 self.cache = None  # freed before the next is allocated
-                self.cache = KVCache(self.network, len(states), capacity)
+                self.cache = KVCache(self.network, *shape)
             self.cache.start([state.request.prompt for state in states])
         self.owners = list(states)
+
+    def _next_shape(self, rows: int, capacity: int) -> tuple[int, int]:
+        """A new cache loses the CUDA graphs of the old one. So it gives up none of that one's room, if it may."""
+        if self.cache is not None:
+            larger = cache_shape(self.network, max(rows, self.cache.rows), max(capacity, self.cache.capacity))
+            if math.prod(larger) <= self.max_slots:
+                return larger
+        return rows, capacity
 
 
 class WholeTextForward:

@@ -26,6 +26,7 @@ LIMITS = {
     "block": (1, 4096),
     "steps": (1, 4096),
     "refine": (0, 1),
+    "logprobs": (0, 20),
 }
 
 
@@ -41,6 +42,8 @@ class SamplingParams:
     steps: int | None = None  # for each block; None is as many as it has masks
     refine: float = 0.0  # the highest probability that a step masks a token again
     mode: str = "diffusion"  # for a model that is AR as well
+    # With a number, each token comes with its `TokenLogProbs`, which hold that many alternatives.
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in LIMITS.items():
@@ -55,11 +58,19 @@ class SamplingParams:
             raise UserError(f"Refinement extends the ancestral order, not {self.order}. Choose ancestral, or drop it.")
 
 
+class TokenLogProbs(NamedTuple):
+    """Under the network's distribution at the pass that wrote a token, before temperature, top-k and bans."""
+
+    drawn: float
+    top: list[tuple[int, float]]  # the likeliest tokens with theirs, in falling order
+
+
 class SampledToken(NamedTuple):
     token: int  # drawn
     best: int  # the argmax
     confidence: float  # the best token's probability, before temperature and top-k
     entropy: float  # of that distribution, in nats. It is computed only under the entropy order.
+    log_probs: TokenLogProbs | None = None  # of a drafted token, if they were asked for
 
 
 def noise_key(seed: int, position: int, attempt: int) -> int:
@@ -108,6 +119,19 @@ def draw(logits: Tensor, keys: Tensor, sampling: SamplingParams) -> Tensor:
         return draw(logits.cpu(), keys.cpu(), sampling).to(logits.device)
     scaled, ids = candidates(logits, sampling, torch.float64)
     return ids.gather(-1, (scaled + gumbel(keys, ids)).argmax(-1, keepdim=True))
+
+
+def pack_log_probs(log_probs: Tensor, tokens: Tensor, n_top: int) -> Tensor:
+    """(N, V) and (N, 1) tokens -> (N, 1 + 2 n_top): the token's log-probability, the highest ones, and their ids."""
+    top, ids = log_probs.topk(n_top)
+    return torch.cat([log_probs.gather(-1, tokens), top, ids], dim=-1)
+
+
+def unpack_log_probs(row: list[float]) -> TokenLogProbs:
+    n_top = len(row) // 2
+    top = row[1 : 1 + n_top]
+    ids = [int(token) for token in row[1 + n_top :]]
+    return TokenLogProbs(drawn=row[0], top=list(zip(ids, top, strict=True)))
 
 
 def sample(logits: Tensor, keys: list[int], sampling: SamplingParams, banned: Sequence[int]) -> list[SampledToken]:

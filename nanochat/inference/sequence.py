@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanochat.inference.sampling import SamplingParams
+from nanochat.inference.sampling import SamplingParams, TokenLogProbs
 
 MASK = -1  # a position of the response that holds no token yet. The network's own mask id is another number.
 MOST_BRANCHES = 8  # of a ForwardInput. The KV cache has room for them.
@@ -69,6 +69,7 @@ class Event(NamedTuple):
     position: int
     token: int
     confidence: float  # the largest probability there, before temperature and top-k
+    log_probs: TokenLogProbs | None = None  # if they were asked for, and the model wrote the token
 
 
 class Update(NamedTuple):
@@ -109,6 +110,7 @@ class SequenceState:
     pending_input: ForwardInput | None = None  # of its next pass
     draft_input: DraftInput | None = None  # `commit` sets it to have the draft head run
     cheap_tokens: int = 1  # about how many tokens it can add to a pass before that pass takes much longer
+    log_probs: dict[int, TokenLogProbs] = field(default_factory=dict)  # of each position's token, if asked for
     # What an Update reports
     events: list[Event] = field(default_factory=list)
     committed: int = 0
@@ -153,9 +155,12 @@ class SequenceState:
     def take_update(self) -> Update:
         """What has happened since the last one. Masks past the limit are there only to be looked at, and are hidden."""
         shown = self.tokens[: self.request.max_tokens]
+        events = [event for event in self.events if event.position < len(shown)]
+        if self.log_probs:
+            events = [event._replace(log_probs=self.log_probs.get(event.position)) for event in events]
         update = Update(
             row=self.row,
-            events=[event for event in self.events if event.position < len(shown)],
+            events=events,
             tokens=shown,
             committed=self.committed,
             passes=self.passes,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nanochat.common.runtime import to_device
+from nanochat.model import graphs
 from nanochat.model.attention import AttentionMetadata, Mask, any_shape_kernels, per_layer, rotary
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
@@ -22,6 +23,7 @@ from nanochat.model.graphs import Graphs, bucket
 WIDEST_GRAPH = 128  # tokens a row; a longer pass is a prompt, which is read once
 GRAPH_WIDTH_STEP = 16
 GRAPH_LENGTH_STEP = 256
+CHEAP_PADDING = 48  # tokens in all, which cost less than a further pass would
 
 
 class Text(Protocol):
@@ -66,6 +68,14 @@ class _Extent(NamedTuple):
     length: int  # up to here
     has_noisy: bool
     is_aligned: bool  # whether all rows start at `first`. Their keys can then be written by a slice, which is quicker.
+    first_row: int = 0
+
+
+def cache_shape(network: GPT, rows: int, capacity: int) -> tuple[int, int]:
+    """The rows and the capacity that a cache gets when it is asked for these."""
+    if network.device.type in graphs.GRAPH_DEVICES:
+        return bucket(rows), round_up(capacity, GRAPH_LENGTH_STEP)
+    return rows, capacity
 
 
 class KVCache:
@@ -75,8 +85,7 @@ class KVCache:
         config = network.config
         self.network = network
         self.graphs = Graphs(network.device)
-        self.rows = bucket(rows) if self.graphs.enabled else rows
-        self.capacity = round_up(capacity, GRAPH_LENGTH_STEP) if self.graphs.enabled else capacity
+        self.rows, self.capacity = cache_shape(network, rows, capacity)
         n_slots = self.capacity + 1  # the last is for padding to be written to
         shape = (config.n_layer, 2, self.rows, config.n_kv_head, n_slots, config.head_dim)
         self.store = torch.zeros(shape, device=network.device, dtype=network.dtype)
@@ -102,30 +111,38 @@ class KVCache:
 
     def keep(self, rows: list[int]) -> None:
         """These become the first rows, and the others are dropped. A row may be named more than once."""
-        length = max(len(self.cached[row]) for row in rows)
-        for layer in self.store:  # one at a time, since the rows are copied on the way
-            layer[:, : len(rows), :, :length] = layer[:, rows, :, :length]
+        targets = [target for target, row in enumerate(rows) if row != target]
+        sources = [rows[target] for target in targets]
+        if sources:
+            length = max(len(self.cached[row]) for row in sources)
+            for layer in self.store:  # one at a time, since the rows are copied on the way
+                layer[:, targets, :, :length] = layer[:, sources, :, :length]
         self.cached = [self.cached[row] for row in rows]
 
-    def add_rows(self, count: int) -> None:
-        """For sequences that join. Their prompts are fed by the next pass."""
-        self.cached += [[] for _ in range(count)]
+    def add_rows(self, prompts: list[list[int]]) -> None:
+        """For sequences that join. The next pass would pad every row to their prompts, so long ones are read now."""
+        first_row = len(self.cached)
+        self.cached += [[] for _ in prompts]
+        if prompts and first_row * max(map(len, prompts)) > CHEAP_PADDING:
+            self.hidden([_Prompt(prompt, positions=[len(prompt) - 1]) for prompt in prompts], first_row)
 
-    def enlarged(self, rows: int, capacity: int) -> "KVCache":
-        """A cache with at least these sizes, and this one's contents."""
-        larger = KVCache(self.network, max(rows, self.rows), max(capacity, self.capacity))
-        larger.store[:, :, : self.rows, :, : self.capacity] = self.store[..., : self.capacity, :]
-        larger.cached = self.cached
-        return larger
+    def resized(self, rows: int, capacity: int) -> "KVCache":
+        """Another cache with this one's contents, which must fit."""
+        other = KVCache(self.network, rows, capacity)
+        n_rows = len(self.cached)
+        length = max(map(len, self.cached))
+        other.store[:, :, :n_rows, :, :length] = self.store[:, :, :n_rows, :, :length]
+        other.cached = self.cached
+        return other
 
-    def hidden(self, texts: Sequence[Text]) -> Tensor:
+    def hidden(self, texts: Sequence[Text], first_row: int = 0) -> Tensor:
         """(N, C) at the positions of each row's text. Only what differs from the row's last text is fed."""
-        starts = [_first_to_feed(cached, text) for cached, text in zip(self.cached, texts, strict=True)]
-        self.cached = [text.tokens[: len(text.tokens) - text.noisy] for text in texts]
+        starts = [_first_to_feed(cached, text) for cached, text in zip(self.cached[first_row:], texts, strict=True)]
+        self.cached[first_row:] = [text.tokens[: len(text.tokens) - text.noisy] for text in texts]
         n_rows = len(texts)
         length = max(len(text.tokens) for text in texts)
         width = max(len(text.tokens) - start for text, start in zip(texts, starts, strict=True))  # tokens fed a row
-        is_graphed = self.graphs.enabled and width <= WIDEST_GRAPH
+        is_graphed = self.graphs.enabled and width <= WIDEST_GRAPH and first_row == 0
         if is_graphed:
             n_rows = bucket(n_rows)
             length = min(bucket(length, GRAPH_LENGTH_STEP), self.capacity)
@@ -137,7 +154,8 @@ class KVCache:
             if is_graphed:
                 hidden = self.graphs.call(self._forward, packed, _Extent(0, length, has_noisy, is_aligned=False))
             else:
-                extent = _Extent(min(starts), length, has_noisy, is_aligned=min(starts) == max(starts))
+                is_aligned = min(starts) == max(starts)
+                extent = _Extent(min(starts), length, has_noisy, is_aligned, first_row)
                 hidden = self._forward(packed.to(self.network.device), extent)
         self._last_hidden = hidden.flatten(0, 1)
         self._last_offsets = [row * width - start for row, start in enumerate(starts)]
@@ -163,12 +181,12 @@ class KVCache:
 
     def _forward(self, packed: Tensor, extent: _Extent) -> Tensor:
         """(B, T, C)."""
-        first, length, has_noisy, is_aligned = extent
+        first, length, has_noisy, is_aligned, first_row = extent
         tokens, previous, positions, slots, limits, block_starts, block_ends = packed  # (B, T) each
         config = self.network.config
         windows = config.windows
-        n_rows = len(tokens)
-        written = (slice(n_rows), slice(first, length)) if is_aligned else (self.indices[:n_rows, None], slots)
+        rows = slice(first_row, first_row + len(tokens))
+        written = (rows, slice(first, length)) if is_aligned else (self.indices[rows, None], slots)
 
         def mask_for(window: int) -> Mask:
             if length - first == 1:  # one token a row, all at one position
@@ -189,7 +207,7 @@ class KVCache:
             keys[written] = k
             values[written] = v
             visible = slice(max(0, first - windows[layer]), length)
-            return keys[:n_rows, visible], values[:n_rows, visible]
+            return keys[rows, visible], values[rows, visible]
 
         metadata = AttentionMetadata(
             cos=self.cos[positions],

@@ -48,14 +48,14 @@ def shapes(request, monkeypatch):
 def cache_sizes(monkeypatch):
     """The (rows, capacity) of each cache that had to grow, before and after."""
     sizes = []
-    enlarged = KVCache.enlarged
+    resized = KVCache.resized
 
     def recording(cache, rows, capacity):
-        larger = enlarged(cache, rows, capacity)
+        larger = resized(cache, rows, capacity)
         sizes.append(((cache.rows, cache.capacity), (larger.rows, larger.capacity)))
         return larger
 
-    monkeypatch.setattr(KVCache, "enlarged", recording)
+    monkeypatch.setattr(KVCache, "resized", recording)
     return sizes
 
 
@@ -104,7 +104,7 @@ def test_a_cache_that_cannot_grow_does_not_spoil_the_other_sequences(monkeypatch
     def out_of_memory(cache, rows, capacity):
         raise MemoryError
 
-    monkeypatch.setattr(KVCache, "enlarged", out_of_memory)
+    monkeypatch.setattr(KVCache, "resized", out_of_memory)
     with pytest.raises(MemoryError):
         decoder.step()
     decoder.remove(too_long.row)

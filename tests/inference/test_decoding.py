@@ -153,7 +153,8 @@ def test_left_to_right_draws_from_what_scoring_reads():
 def test_temperature_does_not_change_the_order(order, temperature, top_k):
     stub = Stub(2, lambda text: [[0.5, 0.5], [0.6, 0.4], [0.1, 0.9]])
     updates = list(stub.decode([GenerationRequest([0], 2, SamplingParams(temperature, top_k, order=order))]))
-    assert [update.events for update in updates[1:]] == [[(1, 1, approx(0.9))], [(0, 0, approx(0.6))]]
+    events = [[event[:3] for event in update.events] for update in updates[1:]]
+    assert events == [[(1, 1, approx(0.9))], [(0, 0, approx(0.6))]]
 
 
 def test_each_order_reveals_what_it_says():
