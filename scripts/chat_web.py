@@ -31,7 +31,10 @@ def build_parser() -> Parser:
     add("-p", "--port", type=natural, default=config.port, help="0 is any free one")
     add("--host", default=config.host, help="any address but loopback needs an API key")
     add("--api-key", help="what clients must send; NANOCHAT_API_KEY keeps it out of the list of processes")
-    add("--queue-size", type=natural, default=config.queue_size, help="requests that may wait for a worker")
+    add("--batch-size", type=positive, default=config.batch_size, help="the most texts that a worker writes at once")
+    memory_help = "what a worker's batches may take; by default 4, or on CUDA 3/4 of what the weights leave free"
+    add("--batch-memory", type=float, metavar="GIB", help=memory_help)
+    add("--queue-size", type=natural, default=config.queue_size, help="texts that may wait for a place in a batch")
     return parser
 
 
@@ -81,6 +84,8 @@ def main(argv: list[str] | None) -> None:
         api_key=args.api_key or key_from_environment(),
         device_type=args.device_type,
         num_gpus=args.num_gpus,
+        batch_size=args.batch_size,
+        batch_memory=args.batch_memory,
         queue_size=args.queue_size,
         defaults=RequestDefaults(args.temperature, args.top_k, args.max_tokens),
     )

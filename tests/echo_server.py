@@ -15,15 +15,12 @@ from nanochat.engine import Engine
 from nanochat.inference.sampling import BLOCK
 from nanochat.objectives.mdlm import MaskedDiffusion
 from nanochat.serve.app import make_app
-from nanochat.serve.config import RequestDefaults
-from nanochat.serve.scheduler import Scheduler, Worker
-from nanochat.serve.server import make_server
-from nanochat.serve.service import Service
+from nanochat.serve.config import RequestDefaults, ServerConfig
+from nanochat.serve.server import make_server, make_service
 
 VOCAB_SIZE = 265  # the bytes and the special tokens
 BYTES = Tokenizer.train([""], VOCAB_SIZE)
 SPECIAL = BYTES.special
-QUEUE_SIZE = 4
 
 
 class EchoServer(NamedTuple):
@@ -88,7 +85,7 @@ def echoing_block():
 
 
 @contextmanager
-def serve(api_key=None, with_block=False):
+def serve(api_key=None, with_block=False, **limits):
     diffusion = echoing_diffusion()
     ar = scripted_ar(random_model("ar", VOCAB_SIZE, seq_len=512), wanted_text)
     engines = [
@@ -98,16 +95,15 @@ def serve(api_key=None, with_block=False):
     ]
     if with_block:
         engines.append(Engine("block", echoing_block(), BYTES, is_chat=True))
-    with serve_engines(engines, api_key) as address:
+    with serve_engines(engines, api_key, **limits) as address:
         yield EchoServer(address, diffusion)
 
 
 @contextmanager
-def serve_engines(engines, api_key=None):
+def serve_engines(engines, api_key=None, **limits):
     """Yields the address, on a free port of loopback."""
-    worker = Worker(0, torch.device("cpu"), {engine.name: engine for engine in engines})
-    service = Service(Scheduler([worker], QUEUE_SIZE), RequestDefaults(max_tokens=400))
-    server = make_server(make_app(service, api_key))
+    config = ServerConfig(**limits, defaults=RequestDefaults(max_tokens=400))
+    server = make_server(make_app(make_service([{engine.name: engine for engine in engines}], config), api_key))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

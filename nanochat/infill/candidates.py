@@ -4,7 +4,7 @@ log p(the first tokens of the second text | the first text, the candidate) - LEN
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,16 +48,18 @@ class Plan(NamedTuple):
 
 
 class CountingBackend:
-    """Scores as `backend` does, and counts the forward passes that it takes."""
+    """Scores as `backend` does, counts the forward passes that it takes, and pauses after each."""
 
-    def __init__(self, backend: Backend):
+    def __init__(self, backend: Backend, pause: Callable[[], None]):
         self.backend = backend
+        self.pause = pause
         self.passes = 0
 
     def logits(self, requests: Sequence[ScoringRequest]) -> Iterator[tuple[list[int], Tensor]]:
         for batch in self.backend.logits(requests):
             self.passes += 2 if isinstance(self.backend, PrefixTrees) else 1  # a tree's trunk, and then its nodes
             yield batch
+            self.pause()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.backend, name)
@@ -120,11 +122,12 @@ def log_likelihoods(
     return np.bincount(owners, weights=scorer.log_probs(spans, Scoring()), minlength=len(texts))
 
 
-def decode_together(model: LanguageModel, requests: list[GenerationRequest]) -> list[list[Update]]:
+def decode_together(model: LanguageModel, gap: Gap, requests: list[GenerationRequest]) -> list[list[Update]]:
     """All the updates of each request."""
     histories: list[list[Update]] = [[] for _ in requests]
     for update in model.decode(requests):
         histories[update.row].append(update)
+        gap.pause()
     return histories
 
 

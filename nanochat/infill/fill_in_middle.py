@@ -39,7 +39,7 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     pairs = [Candidate()]
     joins: list[Candidate] = []
     causal = engine.model.causal_stream or engine.model
-    backend = CountingBackend(causal.scorer.backend)
+    backend = CountingBackend(causal.scorer.backend, gap.pause)
     scorer = Scorer(causal.objective, backend)
     passes = 0
     if left.fragment or right.fragment:
@@ -49,7 +49,7 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     pairs = [pair for pair in pairs if pair.n_tokens(tokenizer) <= gap.max_tokens] or [Candidate()]
 
     # Write a middle for each pair, in one batch. Each place where one could be cut is a candidate.
-    histories = decode_together(engine.model, [_middle_request(engine, gap, pair) for pair in pairs])
+    histories = decode_together(engine.model, gap, [_middle_request(engine, gap, pair) for pair in pairs])
     history_of = dict.fromkeys(joins, NO_MIDDLE)
     for pair, history in zip(pairs, histories, strict=True):
         written = tuple(history[-1].tokens)
@@ -98,7 +98,8 @@ def _edge_requests(engine: Engine, gap: Gap, left: edges.Edge, right: edges.Edge
     if right.fragment:  # a middle's last token can be predicted only after those before it
         greedy = replace(gap.sampling, temperature=0)
         limit = min(gap.max_tokens, N_EDGE_LENGTHS)
-        [trial] = engine.model.generate([replace(request, sampling=greedy, max_tokens=limit)])
+        [history] = decode_together(engine.model, gap, [replace(request, sampling=greedy, max_tokens=limit)])
+        trial = history[-1]
         leading = trial.tokens[:-1]
         passes = trial.passes
     requests = []

@@ -1,5 +1,6 @@
 """A request to fill the gap between two texts, and which models can answer one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nanochat.common.errors import UserError
@@ -19,6 +20,8 @@ class Gap(GenerationRequest):
 
     before: str
     after: str
+    # Called between the many passes that go into its plan. A server lets other requests have the device meanwhile.
+    pause: Callable[[], None] = lambda: None
 
     @property
     def is_exact(self) -> bool:

@@ -45,7 +45,7 @@ def plan(engine: Engine, gap: Gap) -> Plan:
     right = edges.right_edge(tokenizer, gap.after)
     pairs = [Candidate()]
     joins: list[Candidate] = []
-    backend = CountingBackend(engine.model.scorer.backend)
+    backend = CountingBackend(engine.model.scorer.backend, gap.pause)
     scorer = Scorer(engine.model.objective, backend)
     if left.fragment or right.fragment:
         probabilities = edges.edge_probabilities(scorer, _edge_requests(engine, gap, left, right))
@@ -93,7 +93,7 @@ def _with_each_length(engine: Engine, gap: Gap, pairs: list[Candidate]) -> list[
 def _best_filling(engine: Engine, scorer: Scorer, gap: Gap, shortlist: list[Candidate]) -> Plan:
     """Fill them all in one batch, and keep the likeliest text. A length can look right and yet have no good filling."""
     masked = [candidate for candidate in shortlist if candidate.middle]
-    histories = decode_together(engine.model, [_request(engine, gap, candidate) for candidate in masked])
+    histories = decode_together(engine.model, gap, [_request(engine, gap, candidate) for candidate in masked])
     history_of = {candidate: NO_MIDDLE for candidate in shortlist if not candidate.middle}
     for candidate, history in zip(masked, histories, strict=True):
         updates = [_middle_alone(update, candidate) for update in history]

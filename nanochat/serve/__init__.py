@@ -2,4 +2,5 @@
 
 `server.py` loads the models and listens. A request passes `guard.py`, and reaches an endpoint in `openai_api.py`,
 `nanochat_api.py` or `page_api.py`. That hands it to `scheduler.py`, and sends what comes back with `streaming.py`.
+Each device has a `worker.py`, on which the models' continuous batches (`batch.py`) take turns.
 """

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from nanochat.engine import CommittedText
-from nanochat.serve.scheduler import Frame
+from nanochat.serve.scheduler import Generation
 from nanochat.serve.schemas import GenerationBody, Turn
 from nanochat.serve.service import ServiceOfApp
 from nanochat.serve.streaming import DROPPED_HEADER, Json, committed_pieces, event_stream
@@ -22,40 +22,31 @@ class ChatBody(GenerationBody):
 
 @router.get("/health")
 async def health(service: ServiceOfApp) -> Json:
-    scheduler = service.scheduler
+    stats = service.scheduler.stats()
     return {
         "status": "ok",
         "ready": True,
-        "num_gpus": len(scheduler.workers),
-        "available_workers": scheduler.idle.qsize(),
+        "num_gpus": stats["total_workers"],
+        "available_workers": stats["available_workers"],
     }
 
 
 @router.get("/stats")
 async def stats(service: ServiceOfApp) -> Json:
-    scheduler = service.scheduler
-    n_workers = len(scheduler.workers)
-    n_idle = scheduler.idle.qsize()
-    return {
-        "total_workers": n_workers,
-        "available_workers": n_idle,
-        "busy_workers": n_workers - n_idle,
-        "requests": len(scheduler.tasks),
-        "workers": [{"gpu_id": worker.index, "device": str(worker.device)} for worker in scheduler.workers],
-    }
+    return service.scheduler.stats()
 
 
 @router.post("/chat/completions")
 async def chat(body: ChatBody, connection: Request, service: ServiceOfApp) -> Response:
     engine = service.find_engine(body.model)
     request, n_dropped = service.chat_request(engine, body, body.messages)
-    frames = service.submit(engine, request, connection)
+    frames = service.submit(engine, [request], connection)
     response = event_stream(_events(frames, CommittedText(engine, request)))
     response.headers[DROPPED_HEADER] = str(n_dropped)
     return response
 
 
-async def _events(frames: AsyncIterator[Frame], text: CommittedText) -> AsyncIterator[Json]:
+async def _events(frames: Generation, text: CommittedText) -> AsyncIterator[Json]:
     async for piece, frame in committed_pieces(frames, text):
         yield {"token": piece, "gpu": frame.worker}
     yield {"done": True}

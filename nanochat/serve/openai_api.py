@@ -12,7 +12,7 @@ from pydantic import Field
 from nanochat.engine import CommittedText, Engine, at_least
 from nanochat.inference.sequence import GenerationRequest
 from nanochat.infill.gap import Gap, make_gap
-from nanochat.serve.scheduler import Frame
+from nanochat.serve.scheduler import Generation
 from nanochat.serve.schemas import Body, GenerationBody, Text, Turn
 from nanochat.serve.service import Service, ServiceOfApp, clamped_tokens
 from nanochat.serve.streaming import DROPPED_HEADER, Json, committed_pieces, event_stream
@@ -82,7 +82,7 @@ async def _respond(
     service: Service, engine: Engine, request: GenerationRequest, body: OpenAIBody, connection: Request
 ) -> Response:
     completion = Completion(engine, request, body)
-    frames = service.submit(engine, request, connection)
+    frames = service.submit(engine, [request], connection)
     if body.stream:
         return event_stream(completion.chunks(frames))
     return JSONResponse(await completion.whole(frames))
@@ -104,12 +104,12 @@ class Completion:
             "model": engine.name,
         }
 
-    async def whole(self, frames: AsyncIterator[Frame]) -> Json:
+    async def whole(self, frames: Generation) -> Json:
         pieces = [piece async for piece, _ in committed_pieces(frames, self.text)]
         reply = self._reply("".join(pieces), self.text.finish, with_role=True)
         return {**reply, "usage": self._usage()}
 
-    async def chunks(self, frames: AsyncIterator[Frame]) -> AsyncIterator[Json | str]:
+    async def chunks(self, frames: Generation) -> AsyncIterator[Json | str]:
         if self.is_chat:
             yield self._reply("", with_role=True)
         async for piece, _ in committed_pieces(frames, self.text):

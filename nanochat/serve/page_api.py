@@ -16,7 +16,7 @@ from nanochat.inference.sequence import MASK, GenerationRequest, Update
 from nanochat.infill import templates
 from nanochat.infill.gap import can_fill, make_gap
 from nanochat.options import MODE_HELP, REFINE
-from nanochat.serve.scheduler import Frame
+from nanochat.serve.scheduler import Generation
 from nanochat.serve.schemas import MAX_TOKENS, GenerationBody, Length, Text, Turn, checked_messages
 from nanochat.serve.service import ServiceOfApp
 from nanochat.serve.streaming import Json, event_stream
@@ -78,7 +78,7 @@ async def generate(body: PageBody, connection: Request, service: ServiceOfApp) -
     engine = service.find_engine(body.model)
     sampling = service.sampling(engine, body)
     request, n_dropped = _make_request(engine, body, service.max_tokens(body), sampling)
-    frames = service.submit(engine, request, connection)
+    frames = service.submit(engine, [request], connection, every_pass=True)
     return event_stream(_events(engine, request, n_dropped, frames))
 
 
@@ -123,7 +123,7 @@ def _make_request(
 
 
 async def _events(
-    engine: Engine, request: GenerationRequest, n_dropped: int, frames: AsyncIterator[Frame]
+    engine: Engine, request: GenerationRequest, n_dropped: int, frames: Generation
 ) -> AsyncIterator[Json]:
     """First {seed, dropped}, and then a PageFrame for each of the worker's frames."""
     yield {"seed": request.sampling.seed, "dropped": n_dropped}

@@ -1,115 +1,175 @@
-"""One worker a device, and the queue for them. Models run in the workers' threads, never on the event loop."""
+"""The event loop's side of serving: it gives requests to the workers, and reads their frames as they come."""
 
 import asyncio
-import threading
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypedDict, TypeVar
 
-import torch
-
+from nanochat.common.errors import UserError
 from nanochat.engine import Engine
-from nanochat.inference.sequence import GenerationRequest, Update
-from nanochat.infill import filling
+from nanochat.inference.sequence import GenerationRequest
+from nanochat.serve.sequences import Frame, ServedSequence
+from nanochat.serve.worker import Worker
+
+Result = TypeVar("Result")
 
 
 class QueueFull(Exception):
     pass
 
 
-class Frame(NamedTuple):
-    """What a worker reports before a request's first pass, and after each."""
-
-    update: Update
-    seconds: float  # since work began: time in the queue does not count
-    worker: int
+class WorkerStats(TypedDict):
+    gpu_id: int
+    device: str
 
 
-FrameQueue = asyncio.Queue[Frame | None]  # None comes after the last frame
+class Stats(TypedDict):
+    """The first four are nanochat's. A worker is available while its batch has room."""
+
+    total_workers: int
+    available_workers: int
+    busy_workers: int
+    workers: list[WorkerStats]
+    requests: int  # HTTP requests that are open
+    queue: int  # sequences that wait
+    batch: int  # sequences that are being decoded
+    max_batch: int
+    batch_memory_bytes: int
+    tokens: int
+    tokens_per_second: float
 
 
-class Worker:
-    """A device, with its own copy of every model. It decodes one request at a time."""
+class Generation:
+    """The sequences of one HTTP request. Iterating over it gives their frames, until all have ended."""
 
-    def __init__(self, index: int, device: torch.device, engines: dict[str, Engine]):
-        self.index = index
-        self.device = device
-        self.engines = engines
-        self.thread = ThreadPoolExecutor(max_workers=1)
+    def __init__(self, worker: Worker, model_name: str, requests: Sequence[GenerationRequest], every_pass: bool):
+        self.worker = worker
+        self.loop = asyncio.get_running_loop()
+        # It has no size limit, so that a slow reader never holds up a worker. The requests' max_tokens bound it.
+        self.arrived: asyncio.Queue[list[Frame] | Exception | None] = asyncio.Queue()  # None comes last
+        self.sequences = [
+            ServedSequence(model_name, request, index, len(requests), every_pass, self._deliver)
+            for index, request in enumerate(requests)
+        ]
+        self.open = set(range(len(requests)))  # the indices of those that the worker has yet to finish
+        self.ended: asyncio.Future[None] = self.loop.create_future()
 
-    def decode(
-        self, model_name: str, request: GenerationRequest, cancelled: threading.Event, send: Callable[[Frame], None]
-    ) -> None:
-        """Runs in the worker's thread."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            # It is never switched on again, because the switch is shared by all the workers' threads.
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        started = time.perf_counter()
-        for update in filling.decode(self.engines[model_name], request):
-            if cancelled.is_set():
+    async def __aiter__(self) -> AsyncIterator[Frame]:
+        while True:
+            frames = await self.arrived.get()
+            if frames is None:
                 return
-            send(Frame(update, time.perf_counter() - started, self.index))
+            if isinstance(frames, Exception):
+                raise frames
+            for frame in frames:
+                if not self.sequences[frame.update.row].is_stopped:
+                    yield frame
+
+    def stop(self, index: int) -> None:
+        """End the work on one sequence. No more of its frames are given."""
+        self.sequences[index].is_stopped = True
+        self._close(index)
+
+    def stop_all(self) -> None:
+        for index in list(self.open):
+            self.stop(index)
+
+    def _close(self, index: int) -> None:
+        self.open.discard(index)
+        if not self.open and not self.ended.done():
+            self.ended.set_result(None)
+            self.arrived.put_nowait(None)
+
+    def _deliver(self, frames: list[Frame] | Exception) -> None:
+        """Runs in the worker's thread."""
+        with suppress(RuntimeError):  # the loop has been closed
+            self.loop.call_soon_threadsafe(self._receive, frames)
+
+    def _receive(self, frames: list[Frame] | Exception) -> None:
+        self.arrived.put_nowait(frames)
+        if isinstance(frames, Exception):
+            self.stop_all()
+        elif frames[-1].update.finish:
+            self._close(frames[-1].update.row)
 
 
 class Scheduler:
-    """Gives each request the next idle worker, in the order in which they came."""
+    """Gives each request to the worker that has the fewest sequences."""
 
     def __init__(self, workers: list[Worker], queue_size: int):
         self.workers = workers
         self.queue_size = queue_size
-        self.tasks: set[asyncio.Task[None]] = set()  # one for each request that is waiting or running
-        self.idle: asyncio.Queue[Worker] = asyncio.Queue()
-        for worker in workers:
-            self.idle.put_nowait(worker)
+        self.generations: set[Generation] = set()  # that are waiting or running
+        self.n_calls = 0  # likewise
 
     def submit(
-        self, model_name: str, request: GenerationRequest, wait_for_hangup: Callable[[], Awaitable[None]]
-    ) -> AsyncIterator[Frame]:
-        """The request's frames. They stop, and so does the work, when `wait_for_hangup` returns.
-
-        This is no generator itself, so that a full queue is refused before the response has begun.
-        """
-        if len(self.tasks) >= len(self.workers) + self.queue_size:
-            raise QueueFull(f"The server is busy, and its queue of {self.queue_size} is full. Try again shortly.")
-        # It has no size limit, so that a slow reader never holds up a worker. The request's max_tokens bounds it.
-        frames: FrameQueue = asyncio.Queue()
-        task = asyncio.create_task(self._run(model_name, request, frames))
-        self.tasks.add(task)
+        self,
+        model_name: str,
+        requests: Sequence[GenerationRequest],
+        wait_for_hangup: Callable[[], Awaitable[None]],
+        every_pass: bool = False,
+    ) -> Generation:
+        """The frames stop, and so does the work, when `wait_for_hangup` returns."""
+        self._require_room(len(requests))
+        worker = min(self.workers, key=self._count_open)
+        generation = Generation(worker, model_name, requests, every_pass)
+        self.generations.add(generation)
         hangup = asyncio.ensure_future(wait_for_hangup())
 
         def clean_up(_: object) -> None:
-            self.tasks.discard(task)
+            self.generations.discard(generation)
             hangup.cancel()
-            frames.put_nowait(None)
 
-        # A callback runs even for a task that is cancelled before it starts, which a `finally` inside it would not.
-        task.add_done_callback(clean_up)
-        hangup.add_done_callback(lambda _: task.cancel())
-        return _read_frames(frames, task)
+        generation.ended.add_done_callback(clean_up)
+        hangup.add_done_callback(lambda _: generation.stop_all())
+        worker.give(*generation.sequences)
+        return generation
 
-    async def _run(self, model_name: str, request: GenerationRequest, frames: FrameQueue) -> None:
-        """Wait for a worker, and then for its thread to decode the request."""
-        loop = asyncio.get_running_loop()
-        cancelled = threading.Event()
+    async def call(self, model_name: str, function: Callable[[Engine], Result]) -> Result:
+        """Run the function on a device, between two passes. Others wait for it, so it should be one pass itself."""
+        self._require_room(1)
+        worker = min(self.workers, key=self._count_open)
+        future: Future[Result] = Future()
 
-        def send(frame: Frame) -> None:
-            loop.call_soon_threadsafe(frames.put_nowait, frame)
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(worker.engines[model_name]))
+                except Exception as error:
+                    future.set_exception(error)
 
-        worker = await self.idle.get()
+        self.n_calls += 1
         try:
-            await loop.run_in_executor(worker.thread, worker.decode, model_name, request, cancelled, send)
+            worker.give(run)
+            return await asyncio.wrap_future(future)
         finally:
-            cancelled.set()  # the thread ends this request after the pass that it is in, and only then starts another
-            self.idle.put_nowait(worker)
+            self.n_calls -= 1
 
+    def _count_open(self, worker: Worker) -> int:
+        return sum(len(generation.open) for generation in self.generations if generation.worker is worker)
 
-async def _read_frames(frames: FrameQueue, task: asyncio.Task[None]) -> AsyncIterator[Frame]:
-    while True:
-        frame = await frames.get()
-        if frame is None:
-            break
-        yield frame
-    if not task.cancelled():
-        task.result()  # raises what the model raised
+    def _require_room(self, n_sequences: int) -> None:
+        capacity = self.queue_size + sum(worker.max_batch for worker in self.workers)
+        if n_sequences > capacity:
+            raise UserError(f"That asks for {n_sequences} texts, and the server holds {capacity}. Ask for fewer.")
+        if self.n_calls + sum(map(self._count_open, self.workers)) + n_sequences > capacity:
+            raise QueueFull(f"The server is busy, and its queue of {self.queue_size} is full. Try again shortly.")
+
+    def stats(self) -> Stats:
+        n_open = [self._count_open(worker) for worker in self.workers]
+        n_available = sum(count < worker.max_batch for count, worker in zip(n_open, self.workers, strict=True))
+        n_running = sum(not each.is_stopped for worker in self.workers for each in worker.running)
+        return Stats(
+            total_workers=len(self.workers),
+            available_workers=n_available,
+            busy_workers=len(self.workers) - n_available,
+            workers=[WorkerStats(gpu_id=worker.index, device=str(worker.device)) for worker in self.workers],
+            requests=len(self.generations),
+            queue=max(0, sum(n_open) - n_running),
+            batch=n_running,
+            max_batch=sum(worker.max_batch for worker in self.workers),
+            batch_memory_bytes=int(sum(worker.max_bytes for worker in self.workers)),
+            tokens=sum(worker.n_tokens for worker in self.workers),
+            tokens_per_second=sum(worker.tokens_a_second() for worker in self.workers),
+        )

@@ -8,20 +8,21 @@ from fastapi import FastAPI
 
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.common.errors import UserError
+from nanochat.common.gpus import GIB
 from nanochat.common.runtime import Runtime, choose_device_type, choose_dtype
 from nanochat.engine import Engine
+from nanochat.serve import memory
 from nanochat.serve.app import make_app
 from nanochat.serve.config import ServerConfig
-from nanochat.serve.scheduler import Scheduler, Worker
+from nanochat.serve.scheduler import Scheduler
 from nanochat.serve.service import Service
+from nanochat.serve.worker import Worker
 
 
 def run(models: list[Checkpoint], config: ServerConfig) -> None:
     """The first model is the default."""
-    workers = []
-    for index, device in enumerate(choose_devices(config)):
-        workers.append(Worker(index, device, load_engines(models, device)))
-    service = Service(Scheduler(workers, config.queue_size), config.defaults)
+    engines = [load_engines(models, device) for device in choose_devices(config)]
+    service = make_service(engines, config)
     listener = listen(config.host, config.port)
     print(f"Serving {', '.join(service.engines)} at {url(config.host, listener)} (Ctrl-C to stop)", flush=True)
     try:
@@ -29,6 +30,16 @@ def run(models: list[Checkpoint], config: ServerConfig) -> None:
     except KeyboardInterrupt:
         print("\nStopped serving.", flush=True)
         raise
+
+
+def make_service(engines: list[dict[str, Engine]], config: ServerConfig) -> Service:
+    """`engines` has each device's copy of the models."""
+    workers = []
+    for index, by_name in enumerate(engines):
+        device = next(iter(by_name.values())).model.network.device
+        budget = config.batch_memory * GIB if config.batch_memory else memory.default_budget(device)
+        workers.append(Worker(index, device, by_name, config.batch_size, budget))
+    return Service(Scheduler(workers, config.queue_size), config.defaults)
 
 
 def choose_devices(config: ServerConfig) -> list[torch.device]:

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Annotated
 
@@ -14,7 +13,7 @@ from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.sequence import GenerationRequest
 from nanochat.serve.config import RequestDefaults
 from nanochat.serve.refusals import Refusal, blaming
-from nanochat.serve.scheduler import Frame, Scheduler
+from nanochat.serve.scheduler import Generation, Scheduler
 from nanochat.serve.schemas import (
     MAX_STEPS_A_MASK,
     MAX_TOKENS,
@@ -79,9 +78,11 @@ class Service:
         with blaming("min_tokens"):
             return at_least(request, body.min_tokens), n_dropped
 
-    def submit(self, engine: Engine, request: GenerationRequest, connection: Request) -> AsyncIterator[Frame]:
-        """The request's frames. The work stops if the connection is closed."""
-        return self.scheduler.submit(engine.name, request, partial(_wait_for_hangup, connection))
+    def submit(
+        self, engine: Engine, requests: list[GenerationRequest], connection: Request, every_pass: bool = False
+    ) -> Generation:
+        """The work stops if the connection is closed."""
+        return self.scheduler.submit(engine.name, requests, partial(_wait_for_hangup, connection), every_pass)
 
 
 def clamped_tokens(engine: Engine, max_tokens: int, param: str = "max_tokens") -> int:

@@ -9,13 +9,14 @@ from fastapi.responses import StreamingResponse
 
 from nanochat.engine import CommittedText
 from nanochat.serve.refusals import Refusal
-from nanochat.serve.scheduler import Frame
+from nanochat.serve.scheduler import Generation
+from nanochat.serve.sequences import Frame
 
 Json = Mapping[str, object]
 DROPPED_HEADER = "X-Dropped-Messages"  # how many messages the model did not read
 
 
-async def committed_pieces(frames: AsyncIterator[Frame], text: CommittedText) -> AsyncIterator[tuple[str, Frame]]:
+async def committed_pieces(frames: Generation, text: CommittedText) -> AsyncIterator[tuple[str, Frame]]:
     """Each piece of final text, with the frame that brought it."""
     async for frame in frames:
         piece = text.take(frame.update)

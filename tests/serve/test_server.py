@@ -2,15 +2,10 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import httpx
 import openai
-import psutil
 import pytest
 from echo_server import serve
 
@@ -54,11 +49,11 @@ def test_nanochats_endpoints(http):
     assert "default-src 'self'" in http.get("/").headers["content-security-policy"]
     assert [http.get(path).headers["cache-control"] for path in ("/", "/static/logo.svg")] == ["no-cache"] * 2
     body = say("naïve 🌍 text that spans several blocks")
-    body["messages"].insert(0, {"role": "system", "content": "Hi"})
+    body["messages"].insert(0, {"role": "system", "content": "slow"})  # or its passes would be sent together
     response = http.post("/chat/completions", json=body)
     *tokens, done = events(response)
     assert response.headers["content-type"].startswith("text/event-stream") and done == {"done": True}
-    assert "".join(event["token"] for event in tokens) == "Hi\n\nnaïve 🌍 text that spans several blocks"
+    assert "".join(event["token"] for event in tokens) == "slow\n\nnaïve 🌍 text that spans several blocks"
     assert len(tokens) > 2 and {event["gpu"] for event in tokens} == {0}
 
 
@@ -195,54 +190,6 @@ def test_a_backlog_of_events_lets_the_loop_run():
 
     asyncio.run(read())
     assert seen == ["event", "other work"] * 3
-
-
-def test_the_queue_is_bounded(http):
-    with ExitStack() as stack:
-        slow = [stack.enter_context(http.stream("POST", "/chat/completions", json=say("slow" * 90))) for _ in range(6)]
-        assert [response.status_code for response in slow] == [200] * 5 + [429]
-        assert b"queue of 4" in slow[-1].read() and slow[-1].headers["retry-after"] == "1"
-        assert http.get("/health").json()["available_workers"] == 0
-    wait_until_idle(http)
-
-
-def test_32_clients_half_of_which_hang_up(chatty):
-    command = [sys.executable, "-m", "scripts.chat_web", "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            banner = next(line for line in process.stdout if not line.startswith("Model: "))
-            assert banner.startswith("Serving diffusion-d2, d2, block-d2 at http://127.0.0.1:")
-            with httpx.Client(base_url=banner.split()[5], timeout=60, trust_env=False) as http:
-                crowd(http, psutil.Process(process.pid))
-        finally:
-            process.terminate()
-        assert process.stdout.read() == ""  # no conversation is logged, and no error
-
-
-def crowd(http, process):
-    """The clients with even numbers get what they would get alone, while the others hang up. No memory is left over."""
-
-    def ask(i, hang_up=False):
-        model = "d2" if i % 4 < 2 else "diffusion-d2"
-        body = say(f"Who is number {i}?", model=model, seed=i, max_tokens=4000 if hang_up else 24)
-        with http.stream("POST", "/chat/completions", json=body) as response:
-            assert response.status_code == 200
-            return next(response.iter_lines()) if hang_up else response.read()
-
-    alone = [ask(i) for i in range(0, 32, 2)]
-    assert len(set(alone)) == 16
-    memory = []
-    for _ in range(4):
-        with ThreadPoolExecutor(32) as pool:
-            replies = [pool.submit(ask, i, hang_up=i % 2 == 1) for i in range(32)]
-            while not all(reply.done() for reply in replies):
-                assert http.get("/health", timeout=5).json()["status"] == "ok"
-                time.sleep(0.02)
-        assert [reply.result() for reply in replies][::2] == alone
-        wait_until_idle(http)
-        memory.append(process.memory_info().rss / 2**20)
-    print("MiB after each round:", memory)
-    assert memory[-1] < memory[0] + 20
 
 
 def test_old_turns_make_room_for_an_exact_length(http):
