@@ -4,6 +4,8 @@ python -m scripts.base_train --depth=12 --objective=diffusion
 torchrun --standalone --nproc-per-node=8 -m scripts.base_train -- --config=node
 """
 
+from dataclasses import replace
+
 from nanochat.checkpoint import catalog
 from nanochat.common.errors import command
 from nanochat.common.flags import Parser
@@ -22,10 +24,12 @@ def build_parser() -> Parser:
 
 def parse(argv: list[str] | None) -> Settings:
     parser = build_parser()
-    parent = parser.parse(argv).init_from
-    if parent:  # its shape replaces the flags' defaults, and a config or a flag can still override it
-        parser.set_defaults(**shape_flags(catalog.find(parent, quiet=True)))
-    return Settings.from_flags(parser.parse(argv))
+    args = parser.parse(argv)
+    if not args.init_from:
+        return Settings.from_flags(args)
+    parent = catalog.find(args.init_from, quiet=True, weights=False)
+    parser.set_defaults(**shape_flags(parent))  # a config or a flag can still override them
+    return replace(Settings.from_flags(parser.parse(argv)), architecture=parent.config.architecture)
 
 
 @command

@@ -80,7 +80,7 @@ def planned_tokens(config: str, assignments: list[str], objective: str, vocab_si
     parser = base_train.build_parser()
     args = parser.from_config(config, assignments, objective)
     if args.init_from:
-        parser.set_defaults(**shape_flags(catalog.find(args.init_from)))
+        parser.set_defaults(**shape_flags(catalog.find(args.init_from, weights=False)))
         args = parser.from_config(config, assignments, objective)
     return make_plan(Settings.from_flags(args), vocab_size).tokens
 

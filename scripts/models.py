@@ -7,7 +7,7 @@ python -m scripts.models --delete sft/d12
 
 from pathlib import Path
 
-from nanochat.checkpoint import runs
+from nanochat.checkpoint import hub, runs
 from nanochat.checkpoint.runs import Run
 from nanochat.common import units
 from nanochat.common.errors import UserError, command
@@ -70,6 +70,9 @@ def main(argv: list[str] | None) -> None:
     chosen = [runs.find_run(name) for name in args.names] or runs.all_runs()
     facts = [run_list.describe(run) for run in chosen]
     print(run_list.make_table(facts).text() if facts else f"There are no runs in {base_dir()}.")
+    if not args.names:
+        for repository in hub.downloaded():
+            print(f"From the hub: {repository.name}, with {units.size(repository.disk_bytes())} in {repository.folder}")
     if args.json:
         write_json(Path(args.json), {"models": facts})
     if args.plot:

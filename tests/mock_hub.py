@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 COMMIT = "0" * 40
 
 
@@ -19,6 +21,22 @@ class MockHub(ThreadingHTTPServer):
         self.starts = []  # the first byte that each fetch asked for
         self.refusals = []  # each request of any kind takes the next, as the headers of a 429
         self.is_mirror = False  # if so it gives no checksum, and an ETag that only looks like one
+        self.listings = 0  # requests for what a repository holds
+
+    def publish(self, repository, folder):
+        for path in folder.iterdir():
+            for revision in ("main", COMMIT):
+                self.files[f"/{repository}/resolve/{revision}/{path.name}"] = path.read_bytes()
+
+    def stand_in(self, monkeypatch):
+        """For the hub's client in this process, which read HF_ENDPOINT when it was imported."""
+        monkeypatch.setenv("HF_ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -54,12 +72,17 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def send_listing(self):
-        """Every repository has all the files."""
-        sizes = {path.rpartition("/")[2]: len(body) for path, body in self.server.files.items()}
+        self.server.listings += 1
+        repository = "/".join(self.path.partition("?")[0].split("/")[3:5])
+        files = {path: body for path, body in self.server.files.items() if path.startswith(f"/{repository}/")}
+        sizes = {path.rpartition("/")[2]: len(body) for path, body in files.items()}
+        if not sizes:
+            self.send_headers(404, b"", 0)
+            return
         if "/tree/" in self.path:
             listing = [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()]
         else:
-            listing = {"id": "someone/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in sizes]}
+            listing = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in sizes]}
         body = json.dumps(listing).encode()
         self.send_headers(200, body, len(body))
         self.wfile.write(body)

@@ -1,15 +1,13 @@
 """From a model's name to its files."""
 
-import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from nanochat.checkpoint import best, export
+from nanochat.checkpoint import best, standalone
 from nanochat.checkpoint.checkpoint import SOURCES, Checkpoint, newest, root_dir, saved_steps, tag_dir
-from nanochat.common.errors import UserError, suggest
+from nanochat.common.errors import UserError, say, suggest
 
 LAST_STEP = -1  # as a step, it means the same as None
 BEST = "@best"
@@ -23,29 +21,33 @@ def find(
     objective: str | None = None,
     source: str = "base",
     quiet: bool = False,
+    weights: bool = True,
 ) -> Checkpoint:
-    """A TAG, SOURCE/TAG, exported folder or Hugging Face repository. By default the deepest model's last step.
+    """A TAG, a folder or a hub repository, each with or without SOURCE/. By default the deepest model's last step.
 
     TAG@STEP is that step of the run, and TAG@best its step with the lowest validation bpb.
     It never chooses between objectives, or between models of one depth. Unless `quiet`, it names the model on stderr.
+    Without `weights` it downloads only a repository's small files, which are enough for planning.
     """
     run, suffix = split_name(tag, source) if tag else (None, "")
-    if suffix:
+    if run and _stands_alone(run, source):
+        found = _find_standalone(run, suffix, step, objective, source, weights)
+    elif suffix:
         found = _locate_by_suffix(run or None, suffix, objective, source)
-        if step not in (None, LAST_STEP, found.step):
-            raise UserError(f"{tag} is step {found.step}, and the flags ask for step {step}. Drop one of the two.")
     else:
         found = _locate(tag, step, objective, source)
+    if step not in (None, LAST_STEP, found.step):
+        raise UserError(f"{tag} is step {found.step}, and the flags ask for step {step}. Drop one of the two.")
     if not quiet:
-        _say(f"Model: {found.name} ({found.objective}), step {found.step}")
+        say(f"Model: {found.name} ({found.objective}), step {found.step}")
     return found
 
 
 def split_name(name: str, source: str = "base") -> tuple[str, str]:
-    """The run, and "@best", "@STEP" or "". A name that is a run's or an export's as it stands has no suffix."""
+    """The run, and "@best", "@STEP" or "". A name that is a run's or a folder's as it stands has no suffix."""
     match = re.fullmatch(r"(.*)(@best|@[0-9]+)", name)
     tag, source = split_source(name, source)
-    if not match or saved_steps(root_dir(source) / tag) or Path(name, export.CONFIG).expanduser().exists():
+    if not match or saved_steps(root_dir(source) / tag) or standalone.holds_model(tag):
         return name, ""
     return match[1], match[2]
 
@@ -56,20 +58,12 @@ def split_source(name: str, source: str = "base") -> tuple[str, str]:
     return (rest, prefix) if slash and prefix in SOURCES else (name, source)
 
 
-def _say(message: str) -> None:
-    """On stderr, since stdout may be the command's product."""
-    if os.environ.get("RANK", "0") == "0":
-        print(message, file=sys.stderr)
-
-
 def _locate(name: str | None, step: int | None, objective: str | None, source: str) -> Checkpoint:
-    if name and _names_an_export(name, source):
-        return _find_export(name, step, objective)
     if step is not None and step != LAST_STEP:
         return _at_step(_choose_run(name, objective, source, best.latest).folder, step)
     last = _choose_run(name, objective, source, newest)
     if not last.meta.get("finished", True):
-        _say(f"Note: {last.name} has not finished training. This is its step {last.step}.")
+        say(f"Note: {last.name} has not finished training. This is its step {last.step}.")
     return last
 
 
@@ -77,8 +71,6 @@ def _locate_by_suffix(name: str | None, suffix: str, objective: str | None, sour
     if suffix != BEST:
         step = int(suffix.removeprefix("@"))
         return replace(_locate(name, step, objective, source), suffix=f"@{step}")
-    if name and _names_an_export(name, source):
-        raise UserError(f"An export holds one step. Name it as {name}, without {BEST}.")
     return replace(_best(_choose_run(name, objective, source, best.latest)), suffix=BEST)
 
 
@@ -89,18 +81,28 @@ def _choose_run(name: str | None, objective: str | None, source: str, last_of: L
     return _deepest(_of_one_objective(_last_of_each_run(tag, source, last_of), objective))
 
 
-def _names_an_export(name: str, source: str) -> bool:
-    """A path or a repository has a slash. A bare name is a folder here only if no run has it as its tag."""
-    if split_source(name)[0] != name:
-        return False
-    return "/" in name or (Path(name, export.CONFIG).exists() and not tag_dir(name, source).exists())
+def _stands_alone(name: str, source: str) -> bool:
+    """A path or a repository has a slash, after any SOURCE/. A bare name is a folder only if no run has that tag."""
+    place, _ = split_source(name)
+    if "/" in place:
+        return True
+    return place == name and standalone.holds_model(name) and not tag_dir(name, source).exists()
 
 
-def _find_export(name: str, step: int | None, objective: str | None) -> Checkpoint:
-    exported = export.open_export(name)
-    if step not in (None, LAST_STEP, exported.step) or objective not in (None, exported.objective):
-        raise UserError(f"{name} holds step {exported.step} of a {exported.objective} model. Drop the other flags.")
-    return exported
+def _find_standalone(
+    name: str, suffix: str, step: int | None, objective: str | None, source: str, weights: bool
+) -> Checkpoint:
+    if suffix == BEST:
+        raise UserError(f"A folder or a repository has no best step on record. Name it as {name}, without {BEST}.")
+    if suffix:
+        step = int(suffix.removeprefix("@"))
+    place, said_source = split_source(name, source="")
+    found = standalone.find(place, None if step == LAST_STEP else step, said_source, source)
+    if objective not in (None, found.objective):
+        raise UserError(f"{name} holds a {found.objective} model, not a {objective} one. Drop --objective.")
+    if weights:
+        found = standalone.with_weights(found)
+    return replace(found, suffix=suffix)
 
 
 def _last_of_each_run(tag: str | None, source: str, last_of: LastOf) -> list[Checkpoint]:
@@ -169,5 +171,5 @@ def _best(last: Checkpoint) -> Checkpoint:
     if wanted is None:
         raise UserError(f"The best step of {last.name} was {step}, whose files are gone. Name it without {BEST}.")
     if not last.meta.get("finished", True):
-        _say(f"Note: {last.name} has not finished training. This is its best step so far.")
+        say(f"Note: {last.name} has not finished training. This is its best step so far.")
     return wanted

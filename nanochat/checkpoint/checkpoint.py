@@ -7,7 +7,7 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -17,17 +17,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from nanochat.checkpoint import revisions
 from nanochat.checkpoint.meta import FORMAT_VERSION, CheckpointMeta, DataState, RankState, format_version
-from nanochat.common.errors import UserError, suggest
+from nanochat.common.errors import UserError, say, suggest
 from nanochat.common.files import atomic, base_dir, file_digest, write_json
 from nanochat.common.runtime import Runtime
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
-from nanochat.model.config import SMEAR_CHANNELS, GPTConfig
+from nanochat.model.config import TODAY, Architecture, GPTConfig
 from nanochat.model.gpt import GPT
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.protocol import Objective
-from nanochat.objectives.recipe import unknown_option
 
 
 class Source(NamedTuple):
@@ -67,6 +67,8 @@ class Checkpoint:
     folder: Path
     step: int
     suffix: str = field(default="", kw_only=True, compare=False)  # "@best" or "@STEP", if it was asked for by that
+    given_name: str = field(default="", kw_only=True)  # the path or the repository, if it is no run's checkpoint
+    bytes_to_download: int = field(default=0, kw_only=True, compare=False)  # of weights that are still on the hub
 
     # Names and paths
 
@@ -85,6 +87,11 @@ class Checkpoint:
         return run + self.suffix
 
     @property
+    def stands_alone(self) -> bool:
+        """Whether it is a folder or a repository with its own tokenizer, and not of a run in the base directory."""
+        return bool(self.given_name)
+
+    @property
     def model_path(self) -> Path:
         return self.folder / f"model_{self.step:06d}.pt"
 
@@ -97,6 +104,8 @@ class Checkpoint:
 
     def optimizer_paths(self) -> list[Path]:
         """From rank 0 on, as many as there are files. So a gap among the ranks shows as a path that is missing."""
+        if self.is_of_earlier_nanochat:  # whose optimizer had other groups, or another form
+            return []
         return [self.optimizer_path(rank) for rank in range(len(self._optimizer_files()))]
 
     def _optimizer_files(self) -> list[Path]:
@@ -106,7 +115,10 @@ class Checkpoint:
 
     @cached_property
     def meta(self) -> CheckpointMeta:
-        return json.loads(self.meta_path.read_text(encoding="utf-8"))
+        meta = json.loads(self.meta_path.read_text(encoding="utf-8"))
+        if not isinstance(meta, dict):
+            raise ValueError("it is no JSON object")
+        return revisions.with_batch_size(meta)
 
     @property
     def objective(self) -> str:
@@ -124,13 +136,21 @@ class Checkpoint:
 
     @property
     def config(self) -> GPTConfig:
-        unknown = self.meta.get("model_config", {}).keys() - {each.name for each in fields(GPTConfig)}
-        if unknown:
-            raise unknown_option(min(unknown))
-        try:
-            return GPTConfig(**self.meta["model_config"])
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{self.meta_path} has a bad model_config ({error}). Restore the file.") from error
+        stated = revisions.stated_config(self.meta, self.meta_path)
+        return replace(stated, architecture=self._architecture) if revisions.is_nanochats(self.meta) else stated
+
+    @cached_property
+    def _architecture(self) -> Architecture:
+        """Of nanochat's own weights, whose metadata does not give it."""
+        if self.bytes_to_download:
+            return revisions.estimate(self.meta)
+        # Mapping a file reads only its index, whereas `weights` checks every byte of it.
+        tensors = _load(self.model_path) if self.model_path.suffix == ".pt" else self.weights()
+        return revisions.identify(self.meta, tensors, self.meta_path)
+
+    @property
+    def is_of_earlier_nanochat(self) -> bool:
+        return revisions.is_nanochats(self.meta) and self.config.architecture != TODAY
 
     def make_objective(self) -> Objective:
         """With the recipe that the model was trained by."""
@@ -138,6 +158,12 @@ class Checkpoint:
         kind = OBJECTIVES[self.objective]
         recipe = kind.recipes["plain"].from_json(self.meta.get("recipe", {}))
         return kind(self.config, recipe)
+
+    @property
+    def has_training_on_record(self) -> bool:
+        """Whether its tokens and FLOPs are known, with those that it inherited. A published model may not say."""
+        inherited = self.meta.get("inherited") or {}
+        return "total_batch_size" in self.meta and not inherited.get("unknown")
 
     def flops(self) -> tuple[int, int]:
         """Those of this run, and those of them that went into next-token prediction."""
@@ -163,7 +189,7 @@ class Checkpoint:
         """What is wrong with the files that are needed to load it, or to resume it. This reads every byte."""
         paths = [self.model_path]
         if to_resume:
-            world_size = self.meta.get("world_size", max(1, len(self.optimizer_paths())))
+            world_size = self.meta.get("world_size", max(1, len(self._optimizer_files())))
             paths += [self.optimizer_path(rank) for rank in range(world_size)]
         for path in paths:
             if not _is_intact(path):
@@ -173,8 +199,8 @@ class Checkpoint:
     def check(self, tokenizer: Tokenizer) -> None:
         """Raise unless this code can run the model, with this tokenizer."""
         self._check_format()
-        same_digest = self.meta.get("tokenizer_sha256", tokenizer.digest) == tokenizer.digest
-        if not same_digest or self.config.vocab_size != tokenizer.vocab_size:
+        digest = self.meta.get("tokenizer_sha256") or self.tokenizer().digest
+        if digest != tokenizer.digest or self.config.vocab_size != tokenizer.vocab_size:
             raise UserError(
                 f"{self.tag} was trained with another tokenizer than {tokenizer_path()}, so its scores would be "
                 "meaningless. Restore that tokenizer, or train the model again."
@@ -187,7 +213,7 @@ class Checkpoint:
     # Reading
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load()
+        return Tokenizer.load(self.meta.get("tokenizer_sha256"))
 
     def weights(self) -> dict[str, Tensor]:
         """As they are stored."""
@@ -196,14 +222,22 @@ class Checkpoint:
             raise UserError(f"In {self.folder}, {damage}. Restore it, or pick another step.")
         return _load(self.model_path)
 
-    def load(self, runtime: Runtime) -> LanguageModel:
+    def network_weights(self) -> dict[str, Tensor]:
+        """With the names and shapes of `GPT(self.config)`. They are mapped from the file, and not copied to memory."""
         self.check(self.tokenizer())
+        stored = self.weights()
+        weights = revisions.fitted(self.meta, stored, self.config)
+        misfit = revisions.misfit(weights, self.config)
+        if misfit:
+            raise UserError(f"{self.model_path} does not fit {self.meta_path.name}: {misfit}. Restore both.")
+        for doubt in revisions.doubts(self.meta, self.config):
+            say(f"Note: {self.name} {doubt} in the model_config of {self.meta_path}.")
+        return weights
+
+    def load(self, runtime: Runtime) -> LanguageModel:
+        weights = self.network_weights()
         network = GPT(self.config, runtime.device, runtime.dtype)
-        weights = _neutral_weights(self.config) | without_compile_prefix(self.weights())
-        try:
-            network.load_state_dict(weights)
-        except RuntimeError as error:
-            raise UserError(f"{self.model_path} does not fit {self.meta_path.name}. Restore both. {error}") from error
+        network.load_state_dict(weights)
         return LanguageModel(network, self.make_objective())
 
     def rank_states(self) -> list[RankState]:
@@ -224,7 +258,7 @@ class Checkpoint:
         """
         recipe = model.objective.recipe.to_json()
         header: CheckpointMeta = {
-            "format_version": format_version(recipe),
+            "format_version": format_version(recipe, model.network.config.architecture),
             "step": self.step,
             "world_size": runtime.world_size,
             "model_config": model.network.config.to_json(),
@@ -288,22 +322,6 @@ def newest(folder: Path, to_resume: bool = False) -> Checkpoint | None:
     return None
 
 
-def without_compile_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of nanochat's files were saved from the module that torch.compile wraps around the network."""
-    return {name.removeprefix("_orig_mod."): tensor for name, tensor in weights.items()}
-
-
-def _neutral_weights(config: GPTConfig) -> dict[str, Tensor]:
-    """For the features that nanochat's older checkpoints lack. These values switch each of them off."""
-    return {
-        "resid_lambdas": torch.ones(config.n_layer),
-        "x0_lambdas": torch.zeros(config.n_layer),
-        "smear_gate.weight": torch.zeros(1, SMEAR_CHANNELS),
-        "smear_lambda": torch.zeros(1),
-        "backout_lambda": torch.zeros(1),
-    }
-
-
 def _is_intact(path: Path) -> bool:
     """torch's files are zips, with a checksum for each tensor that torch itself does not read."""
     try:
@@ -321,5 +339,5 @@ def _save(value: Any, path: Path) -> None:
 def _load(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, pickle.UnpicklingError) as error:
+    except (RuntimeError, OSError, pickle.UnpicklingError) as error:
         raise UserError(f"{path} is damaged, or holds more than tensors. Restore it, or pick another step.") from error

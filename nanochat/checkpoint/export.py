@@ -14,12 +14,10 @@ from filelock import FileLock
 from torch import Tensor
 
 from nanochat.checkpoint import standard_tokenizer
-from nanochat.checkpoint.checkpoint import SOURCES, Checkpoint, without_compile_prefix
+from nanochat.checkpoint.checkpoint import SOURCES, Checkpoint
 from nanochat.checkpoint.meta import CheckpointMeta, format_version
-from nanochat.common import downloads
-from nanochat.common.errors import DISK_FULL, UserError
+from nanochat.common.errors import UserError
 from nanochat.common.files import write_json, write_text
-from nanochat.common.runtime import Runtime
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.objectives.protocol import Objective
 
@@ -33,7 +31,6 @@ UNFINISHED = "model"
 LOCK = "lock"
 # What an export keeps of a checkpoint's metadata. The rest, such as its run's paths and command line, is private.
 PUBLIC_KEYS: Final = (
-    "model_config",
     "recipe",
     "short_share",
     "inherited",
@@ -49,8 +46,6 @@ PUBLIC_SETTINGS = ("aspect_ratio", "max_seq_len", "embedding_lr", "unembedding_l
 @dataclass(frozen=True)
 class Export(Checkpoint):
     """Such a folder, read like any other checkpoint. It has no optimizer files."""
-
-    given_name: str = ""  # the path or the repository, as the user typed it
 
     @property
     def tag(self) -> str:
@@ -89,44 +84,16 @@ class Export(Checkpoint):
             raise UserError(f"{self.model_path} is missing or damaged ({error}). Copy the folder again.") from error
 
 
-def open_export(name: str) -> Export:
-    """`name` is a folder, or else a Hugging Face repository."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = _download(name)
+def open_export(folder: Path, name: str) -> Export:
+    """`name` is the path or the repository, as the user typed it."""
     advice = f"{name} was not written by `nanochat export`. Name such a folder, or a tag."
     try:
         meta = json.loads((folder / CONFIG).read_bytes())
         if meta["source"] not in SOURCES:
             raise UserError(advice)
-        return Export(folder, meta["step"], name)
+        return Export(folder, meta["step"], given_name=name)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(advice) from error
-
-
-def _download(repository: str) -> Path:
-    """The repository's folder in the hub's cache. Its weights are fetched only if it has the look of an export."""
-    from huggingface_hub import snapshot_download
-
-    def attempt() -> Path:
-        folder = Path(snapshot_download(repository, allow_patterns=[CONFIG, TOKENIZER]))
-        if (folder / TOKENIZER).exists():  # someone else's kind of model is not worth its download
-            snapshot_download(repository, revision=folder.name, allow_patterns=[WEIGHTS])
-        return folder
-
-    try:
-        return downloads.within_rate_limit(attempt, repository)
-    except UserError:
-        raise
-    except Exception as error:  # which types it raises depends on the client's HTTP library
-        if isinstance(error, OSError) and error.errno in DISK_FULL:
-            raise UserError(f"The disk has no room for {repository}. Make some, or set HF_HOME elsewhere.") from error
-        if downloads.hub_refusal(error):
-            raise UserError(f"The hub limits requests. {downloads.TOKEN_ADVICE}, or try again later.") from error
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{repository} is no folder, and the hub does not have it ({cause}). Check the name."
-        ) from error
 
 
 def write(saved: Checkpoint, out: Path, card: str) -> None:
@@ -138,14 +105,11 @@ def write(saved: Checkpoint, out: Path, card: str) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is there already, and is never overwritten. Choose another --out.")
     tokenizer = saved.tokenizer()
-    model = saved.load(Runtime())
-    # Loading filled in what an older checkpoint lacks, and made everything fp32. Go back to the stored dtypes.
-    dtypes = {name: tensor.dtype for name, tensor in without_compile_prefix(saved.weights()).items()}
-    weights = {name: tensor.to(dtypes.get(name)) for name, tensor in model.network.state_dict().items()}
+    weights = {name: tensor.contiguous() for name, tensor in saved.network_weights().items()}
 
     try:
         with _scratch_folder(out.parent) as folder:
-            write_json(folder / CONFIG, _public_meta(saved, model.objective, tokenizer))
+            write_json(folder / CONFIG, _public_meta(saved, saved.make_objective(), tokenizer))
             write_json(folder / TOKENIZER, tokenizer.to_json())
             standard_tokenizer.write(tokenizer, folder, saved.source != "base", saved.config.sequence_len)
             write_text(folder / CARD, card)
@@ -180,9 +144,10 @@ def _remove_abandoned(parent: Path) -> None:
 def _public_meta(saved: Checkpoint, objective: Objective, tokenizer: Tokenizer) -> CheckpointMeta:
     """The contents of config.json."""
     meta: CheckpointMeta = {
-        "format_version": format_version(saved.meta.get("recipe", {})),
+        "format_version": format_version(saved.meta.get("recipe", {}), saved.config.architecture),
         "source": saved.source,
         "step": saved.step,
+        "model_config": saved.config.to_json(),
         "objective": saved.objective,
         "tokenizer_sha256": tokenizer.digest,
         "mask_id": getattr(objective, "mask_id", None),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from nanochat.model.config import TODAY, Architecture
 from nanochat.objectives.recipe import FORMAT_1_KEYS, RecipeJson
 
 FORMAT_VERSION = 2  # the newest that this code reads. nanochat's own files have none.
@@ -11,12 +12,12 @@ UserConfig = dict[str, Any]  # the value of each of a command's flags
 DataState = Any  # whatever a rank's loader needs to go on where it was. Only that loader reads it.
 
 
-def format_version(recipe: RecipeJson) -> int:
-    """The oldest format that holds this recipe, so that as many releases as possible can open the file.
+def format_version(recipe: RecipeJson, architecture: Architecture) -> int:
+    """The oldest format that holds this model, so that as many releases as possible can open the file.
 
-    Format 2 differs from format 1 only in that its recipe may have further keys.
+    Format 2 differs from format 1 only in that its recipe may have further keys, and its config an architecture.
     """
-    return 1 if recipe.keys() <= set(FORMAT_1_KEYS) else 2
+    return 1 if recipe.keys() <= set(FORMAT_1_KEYS) and architecture == TODAY else 2
 
 
 class LoopState(TypedDict, total=False):
@@ -37,9 +38,12 @@ class Inherited(TypedDict, total=False):
     """The model that --init-from named, and all the training that it had had."""
 
     tag: str
+    source: str
+    sha256: str  # of its weights
     step: int
     flops: int
     tokens: int
+    unknown: bool  # present if some of that training is on no record. The two counts then leave it out.
 
 
 class InheritedSettings(TypedDict):

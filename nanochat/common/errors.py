@@ -39,6 +39,12 @@ class Stopped(Exception):
     """A signal has ended the work, in good order."""
 
 
+def say(message: str) -> None:
+    """On stderr, since stdout may be the command's product, and from the first rank only."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=sys.stderr)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else all of them."""
     known = list(known)

@@ -21,15 +21,15 @@ MOST_COUNTED_BYTES = 2e9  # of shards, which is about a billion tokens
 _token_counts: dict[tuple[str, str], int] = {}  # by the digests of the shards and the tokenizer
 
 
-def count_training_tokens() -> int:
-    """Of all the training text, with a BOS for each document."""
+def count_training_tokens(tokenizer: Tokenizer | None = None) -> int:
+    """Of all the training text, with a BOS for each document. By default with the base directory's tokenizer."""
     advice = "Give --unique-tokens too, to say how much text an epoch has."
-    if not shards.all_paths() or not tokenizer_path().exists():
+    if not shards.all_paths() or not (tokenizer or tokenizer_path().exists()):
         raise UserError(f"--num-epochs counts the training tokens, and there are no shards or no tokenizer. {advice}")
     n_bytes = sum(shards.fingerprint("train").values())
     if n_bytes > MOST_COUNTED_BYTES:
         raise UserError(f"--num-epochs would hold the text of {units.size(n_bytes)} of shards in memory. {advice}")
-    tokenizer = Tokenizer.load()
+    tokenizer = tokenizer or Tokenizer.load()
     key = (shards.digest(), tokenizer.digest)
     if key not in _token_counts:  # a command may plan many runs
         _token_counts[key] = sum(len(tokenizer.encode_document(text)) for text in shards.documents("train"))

@@ -40,6 +40,11 @@ def tokenizer_path() -> Path:
     return base_dir() / "tokenizer" / "tokenizer.pkl"
 
 
+def _path_by_digest(digest: str) -> Path:
+    """For the tokenizers of runs that started from a model with another one than the base directory's."""
+    return tokenizer_path().with_name(f"{digest}.pkl")
+
+
 def check_vocab_size(vocab_size: int) -> None:
     if vocab_size < MIN_VOCAB_SIZE:
         raise UserError(f"--vocab-size must be at least {MIN_VOCAB_SIZE}: the 256 bytes and the special tokens.")
@@ -75,13 +80,20 @@ def asked_vocab_size() -> int | None:
     return asked.vocab_size if asked else None
 
 
+class _StoredEncoding:
+    """The arguments of tiktoken's Encoding. That class would take a string in their place as one to download."""
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+
+
 class _EncodingUnpickler(pickle.Unpickler):
     """A pickle can name any function to call. This one may name tiktoken's Encoding and nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != ("tiktoken.core", "Encoding"):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-        return tiktoken.Encoding
+        return _StoredEncoding
 
 
 class Tokenizer:
@@ -114,18 +126,35 @@ class Tokenizer:
         return cls(tiktoken.Encoding("rustbpe", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=special))
 
     @classmethod
-    def load(cls) -> "Tokenizer":
+    def load(cls, digest: str | None = None) -> "Tokenizer":
+        """The base directory's own, unless `keep` has put one with this digest beside it."""
+        if digest and _path_by_digest(digest).exists():
+            return cls.read(_path_by_digest(digest), "Restore it")
         path = tokenizer_path()
         if not path.exists():
             raise UserError(
                 f"There is no tokenizer at {path}. Train one with `python -m scripts.tok_train`, "
                 "or set NANOCHAT_BASE_DIR to the folder that has yours."
             )
+        return cls.read(path, "Restore it, or run tok_train")
+
+    @classmethod
+    def read(cls, path: Path, advice: str) -> "Tokenizer":
+        """From nanochat's pickle, without running any code of it. `advice` is for one that is damaged."""
         try:
             with path.open("rb") as file:
-                return cls(_EncodingUnpickler(file).load())
-        except (pickle.UnpicklingError, EOFError, AttributeError, KeyError, ValueError) as error:
-            raise UserError(f"{path} is not a nanochat tokenizer ({error}). Restore it, or run tok_train.") from error
+                stored = _EncodingUnpickler(file).load()
+            return cls(tiktoken.Encoding(**stored.arguments))
+        except (pickle.UnpicklingError, EOFError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is not a nanochat tokenizer ({error}). {advice}.") from error
+
+    def keep(self) -> None:
+        """See to it that `load(self.digest)` finds it. It becomes the base directory's own only if that has none."""
+        if not tokenizer_path().exists():
+            self.save()
+        elif Tokenizer.load(self.digest).digest != self.digest:
+            with atomic(_path_by_digest(self.digest)) as path:
+                path.write_bytes(pickle.dumps(self.encoding))
 
     def save(self) -> None:
         """nanochat reads token_bytes.pt for its bits per byte, so that is written too."""

@@ -54,14 +54,15 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
     )
     if "dataloader_state_dict" in meta:
         facts["epochs_begun"] = meta["dataloader_state_dict"].get("epoch")
-    if "total_batch_size" in meta:
+    if checkpoint.has_training_on_record:
         facts["tokens"] = inherited["tokens"] + checkpoint.step * meta["total_batch_size"]
-    if checkpoint.source == "base":
+    if checkpoint.source == "base" and checkpoint.has_training_on_record:
         own_flops, own_next_token_flops = checkpoint.flops()
         flops = inherited["flops"] + own_flops
         next_token_flops = inherited["flops"] + own_next_token_flops  # inherited FLOPs count as next-token
         facts["training_flops"] = flops
         facts["ar_share"] = next_token_flops / flops if flops else None
+    if checkpoint.source == "base":
         facts["epochs"] = meta.get("epochs")
         facts["last_val_bpb"] = meta.get("val_bpb")
         totals = meta.get("loop_state", {})
@@ -72,9 +73,9 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
 
 def identity(checkpoint: Checkpoint) -> str:
     """A digest of the weights and of how they are read. It does not depend on the model's name."""
-    meta = checkpoint.meta
+    config = checkpoint.config.to_json()  # with the architecture, which nanochat's metadata does not give
     code = store.outside_code(type(checkpoint.make_objective()))
-    return json_digest([checkpoint.digest, meta["model_config"], checkpoint.objective, meta.get("recipe"), *code])
+    return json_digest([checkpoint.digest, config, checkpoint.objective, checkpoint.meta.get("recipe"), *code])
 
 
 def from_checkpoint(checkpoint: Checkpoint, runtime: Runtime) -> list[EvaluatedModel]:

@@ -15,10 +15,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from nanochat.model.config import GPTConfig
+from nanochat.model.config import TODAY, GPTConfig
 
-ROTARY_BASE = 100_000
-SHARPNESS = 1.2**2  # nanochat multiplies the normed queries and keys by 1.2 each
 TILE_QUERIES = 192  # fewer leave out more keys, but make the kernel less efficient
 
 
@@ -236,7 +234,7 @@ def last_positions(x: Tensor, count: int, dim: int = 1) -> Tensor:
 def rotary(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """AttentionMetadata's `cos` and `sin`, for (T,) or (B, T) positions."""
     channels = torch.arange(0, config.head_dim, 2, device=positions.device)
-    frequencies = 1 / ROTARY_BASE ** (channels / config.head_dim)  # (d/2,)
+    frequencies = 1 / config.architecture.rotary_base ** (channels / config.head_dim)  # (d/2,)
     angles = positions[..., None, None, None] * frequencies  # (T, 1, 1, d/2)
     sin = angles.sin()
     return angles.cos().to(dtype), torch.cat([sin, -sin], dim=-2).to(dtype)
@@ -262,12 +260,14 @@ def any_shape_kernels() -> AbstractContextManager[object]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool, qk_scale: float = TODAY.qk_scale) -> Tensor:
     """q: (B, T, H, d); k, v: (B, T, K, d), where K divides H. Returns q's shape. The mask's type picks the kernel."""
     if isinstance(mask, TiledMask):
-        parts = [attend(q[:, tile.queries], k[:, tile.keys], v[:, tile.keys], tile.mask, causal) for tile in mask.tiles]
+        parts = []
+        for tile in mask.tiles:
+            parts.append(attend(q[:, tile.queries], k[:, tile.keys], v[:, tile.keys], tile.mask, causal, qk_scale))
         return torch.cat(parts, dim=1)
-    scale = SHARPNESS * q.size(-1) ** -0.5
+    scale = qk_scale**2 * q.size(-1) ** -0.5  # as if q and k had each been multiplied by `qk_scale`
     if isinstance(mask, SlidingWindow):
         ahead = 0 if causal else mask.size
         return mask.kernel(q, k, v, softmax_scale=scale, causal=causal, window_size=(mask.size, ahead))

@@ -2,17 +2,35 @@
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 from nanochat.common.errors import UserError
 
-# The gates of the smear and of the value embeddings read only the first few channels. `gpt.py` explains both.
-SMEAR_CHANNELS = 24
-VE_GATE_CHANNELS = 12
+SMEAR_CHANNELS = 24  # the smear's gate reads only the first few. `gpt.py` explains it.
 VOCAB_MULTIPLE = 64  # embeddings and the output layer are padded to this, for the tensor cores' sake
 
 
 def round_up(number: int, multiple: int) -> int:
     return (number + multiple - 1) // multiple * multiple
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What has changed between nanochat's revisions. The defaults are today's. See `checkpoint/revisions.py`."""
+
+    rotary_base: int = 100_000
+    qk_scale: float = 1.2  # multiplies the normed queries, and the keys too
+    logit_cap: int = 15
+    short_window_divisor: int = 4  # a short window is the context divided by this,
+    short_window_multiple: int = 128  # rounded up to a multiple of this
+    long_window_contexts: int = 1  # a long window is so many contexts, which matters only to a longer input
+    ve_gate_channels: int = 12  # the first channels, which the value embeddings' gate reads. 0 is no value embeddings.
+    ve_gate_range: int = 3
+    x0_shortcut: bool = True
+    smear_and_backout: bool = True
+
+
+TODAY = Architecture()
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,7 @@ class GPTConfig:
     extra_tokens: int = 0  # ids from vocab_size on, which can be read but never predicted
     conditioned: bool = False  # whether every pass has a `condition`, such as an embedding of t
     draft_head: bool = False  # whether it has a `DraftHead`
+    architecture: Architecture = TODAY
 
     def __post_init__(self) -> None:
         if not self.window_pattern or set(self.window_pattern.upper()) - set("SL"):
@@ -36,7 +55,7 @@ class GPTConfig:
         if self.head_dim % 2:
             raise UserError(f"--head-dim={self.head_dim} must be even: rotary embeddings turn pairs of channels.")
 
-    def to_json(self) -> dict[str, int | str]:
+    def to_json(self) -> dict[str, Any]:
         """Exactly nanochat's keys for a model it can run. It refuses the extra keys, so it cannot misread the rest."""
         stored = asdict(self)
         if self.extra_tokens == 0:
@@ -45,7 +64,14 @@ class GPTConfig:
             del stored["conditioned"]
         if not self.draft_head:
             del stored["draft_head"]
+        if self.architecture == TODAY:
+            del stored["architecture"]
         return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "GPTConfig":
+        architecture = Architecture(**stored.get("architecture", {}))
+        return cls(**stored | {"architecture": architecture})
 
     @property
     def head_dim(self) -> int:
@@ -68,12 +94,19 @@ class GPTConfig:
     @property
     def value_embedding_layers(self) -> range:
         """Every other layer, counted so that the last is among them."""
+        if not self.architecture.ve_gate_channels:
+            return range(0)
         return range((self.n_layer - 1) % 2, self.n_layer, 2)
 
     @cached_property
     def windows(self) -> list[int]:
-        """How far each layer sees. A short window is a quarter of the context, rounded up to a multiple of 128."""
-        sizes = {"L": self.sequence_len, "S": round_up(self.sequence_len, 4 * 128) // 4}
+        """How far each layer sees."""
+        divisor = self.architecture.short_window_divisor
+        multiple = self.architecture.short_window_multiple
+        short = round_up(self.sequence_len, divisor * multiple) // divisor
+        if multiple == 1:  # the revisions without a multiple round down
+            short = self.sequence_len // divisor
+        sizes = {"L": self.architecture.long_window_contexts * self.sequence_len, "S": short}
         pattern = self.window_pattern.upper()
         windows = [sizes[pattern[layer % len(pattern)]] for layer in range(self.n_layer - 1)]
         return [*windows, sizes["L"]]  # the last one is always long
@@ -92,7 +125,7 @@ class GPTConfig:
         """Entries of the layers' matrices and the output layer: the count that nanochat's scaling rules go by."""
         attention = 2 * self.n_embd**2 + 2 * self.kv_dim * self.n_embd
         mlp = 8 * self.n_embd**2
-        gates = len(self.value_embedding_layers) * self.n_kv_head * VE_GATE_CHANNELS
+        gates = len(self.value_embedding_layers) * self.n_kv_head * self.architecture.ve_gate_channels
         return self.n_layer * (attention + mlp) + gates + self.output_rows * self.n_embd
 
     @property
@@ -111,6 +144,8 @@ class GPTConfig:
         A weight costs 2 FLOPs forward and 4 backward. A key costs that twice for each channel: for its score, and
         for its value. The row has `length` tokens, by default the whole context.
         """
-        n_weights = self.scaling_params + SMEAR_CHANNELS
+        n_weights = self.scaling_params
+        if self.architecture.smear_and_backout:
+            n_weights += SMEAR_CHANNELS
         n_keys = sum(min(window + min(window, ahead), length or self.sequence_len) for window in self.windows)
         return 6 * n_weights + 12 * self.n_embd * n_keys

@@ -2,7 +2,8 @@
 
 It is a pre-norm transformer with rotary embeddings, normed queries and keys, a squared-ReLU MLP and no biases. What it
 has beyond that is explained where it appears: the smear, the x0 shortcut, value embeddings, the backout and the logit
-cap. The network does not know whether it is causal. The caller says so, in an `AttentionMetadata`.
+cap. The config's `architecture` leaves out those that an earlier nanochat lacked. The network does not know whether it
+is causal. The caller says so, in an `AttentionMetadata`.
 
 B is batch, T is time, C is width, V is vocabulary, H is query heads, K is key and value heads, and d is a head's width.
 """
@@ -28,10 +29,9 @@ from nanochat.model.attention import (
     segment_metadata,
     tile_windows,
 )
-from nanochat.model.config import SMEAR_CHANNELS, VE_GATE_CHANNELS, GPTConfig
+from nanochat.model.config import SMEAR_CHANNELS, GPTConfig
 from nanochat.model.matmul import linear
 
-LOGIT_CAP = 15
 IGNORE = -1  # a target that is not scored
 NORM_EPSILON = 2**-23
 _CPU_EPSILON = torch.tensor(NORM_EPSILON, device="cpu")
@@ -102,12 +102,13 @@ class Attention(nn.Module):
         super().__init__()
         self.layer_index = layer_index
         self.head_dim = config.head_dim
+        self.architecture = config.architecture
         self.c_q = Linear(config.n_embd, config.n_embd)
         self.c_k = Linear(config.n_embd, config.kv_dim)
         self.c_v = Linear(config.n_embd, config.kv_dim)
         self.c_proj = Linear(config.n_embd, config.n_embd)
         has_value_embedding = layer_index in config.value_embedding_layers
-        self.ve_gate = Linear(VE_GATE_CHANNELS, config.n_kv_head) if has_value_embedding else None
+        self.ve_gate = Linear(self.architecture.ve_gate_channels, config.n_kv_head) if has_value_embedding else None
 
     def keys_and_values(
         self, x: Tensor, value_embedding: Tensor | None, metadata: AttentionMetadata
@@ -118,9 +119,9 @@ class Attention(nn.Module):
         v = self.c_v(x).view(batch, length, -1, self.head_dim)
         if self.ve_gate is not None and value_embedding is not None:
             # Value embeddings: every other layer has an embedding table of its own, whose row for the token is added
-            # to the values. That is many parameters for almost no FLOPs. Each head takes from 0 to 3 times the row.
-            gate = torch.sigmoid(self.ve_gate(x[..., :VE_GATE_CHANNELS]))  # (B, T, K)
-            v = torch.addcmul(v, gate[..., None], value_embedding.view_as(v), value=3)
+            # to the values. That is many parameters for almost no FLOPs. A gate says how much of it each head takes.
+            gate = torch.sigmoid(self.ve_gate(x[..., : self.architecture.ve_gate_channels]))  # (B, T, K)
+            v = torch.addcmul(v, gate[..., None], value_embedding.view_as(v), value=self.architecture.ve_gate_range)
         if metadata.update_kv:
             return metadata.update_kv(self.layer_index, k, v)
         return k, v
@@ -131,7 +132,8 @@ class Attention(nn.Module):
             querying = last_positions(x, metadata.n_outputs[self.layer_index])
         q = norm(rotate(self.c_q(querying), metadata))  # (B, T, H, d)
         k, v = self.keys_and_values(x, value_embedding, metadata)
-        y = attend(q, k, v, metadata.masks[self.layer_index], metadata.causal)  # (B, T, H, d)
+        mask = metadata.masks[self.layer_index]
+        y = attend(q, k, v, mask, metadata.causal, self.architecture.qk_scale)  # (B, T, H, d)
         return self.c_proj(y.flatten(2))
 
 
@@ -195,14 +197,16 @@ class GPT(nn.Module):
         with device:
             self.transformer = Transformer(config, dtype)
             self.lm_head = Linear(config.n_embd, config.output_rows)
-            self.smear_gate = Linear(SMEAR_CHANNELS, 1)
+            if config.architecture.x0_shortcut:
+                self.resid_lambdas = nn.Parameter(torch.empty(config.n_layer))
+                self.x0_lambdas = nn.Parameter(torch.empty(config.n_layer))
+            if config.architecture.smear_and_backout:
+                self.smear_gate = Linear(SMEAR_CHANNELS, 1)
+                self.smear_lambda = nn.Parameter(torch.empty(1))
+                self.backout_lambda = nn.Parameter(torch.empty(1))
             self.value_embeds = nn.ModuleDict()
             for index in config.value_embedding_layers:
                 self.value_embeds[str(index)] = Embedding(config.input_rows, config.kv_dim, dtype)
-            self.resid_lambdas = nn.Parameter(torch.empty(config.n_layer))
-            self.x0_lambdas = nn.Parameter(torch.empty(config.n_layer))
-            self.smear_lambda = nn.Parameter(torch.empty(1))
-            self.backout_lambda = nn.Parameter(torch.empty(1))
             self.draft_head = DraftHead(config.n_embd) if config.draft_head else None
 
         self.dropout = 0.0  # of the embeddings, and of what attention and the MLP add. Pretraining sets it.
@@ -233,7 +237,10 @@ class GPT(nn.Module):
             layer.attn.c_proj.weight.zero_()
             layer.mlp.c_fc.weight.uniform_(-0.4 * limit, 0.4 * limit, generator=rng)
             layer.mlp.c_proj.weight.zero_()
-        self.smear_gate.weight.uniform_(0, 0.02, generator=rng)
+        if self.config.architecture.smear_and_backout:
+            self.smear_gate.weight.uniform_(0, 0.02, generator=rng)
+            self.smear_lambda.zero_()
+            self.backout_lambda.fill_(0.2)
         for weight in self.value_embeds.parameters():
             weight.copy_(fp32_like(weight).uniform_(-limit, limit, generator=rng))
         for layer in layers:
@@ -244,12 +251,10 @@ class GPT(nn.Module):
             self.draft_head.up.weight.uniform_(-up_limit, up_limit, generator=rng)
             self.draft_head.direct.weight.zero_()
             self.draft_head.down.weight.zero_()
-
-        depth = torch.linspace(0, 1, self.config.n_layer, dtype=torch.float64)  # 0 at the first layer, 1 at the last
-        self.resid_lambdas.copy_(1.15 - 0.10 * depth)
-        self.x0_lambdas.copy_(0.20 - 0.15 * depth)
-        self.smear_lambda.zero_()
-        self.backout_lambda.fill_(0.2)
+        if self.config.architecture.x0_shortcut:
+            depth = torch.linspace(0, 1, self.config.n_layer, dtype=torch.float64)  # from the first layer to the last
+            self.resid_lambdas.copy_(1.15 - 0.10 * depth)
+            self.x0_lambdas.copy_(0.20 - 0.15 * depth)
         return self
 
     # The forward pass
@@ -269,49 +274,59 @@ class GPT(nn.Module):
         """
         if self.config.conditioned != (condition is not None):
             raise UserError(WITHOUT_CONDITION if self.config.conditioned else UNDECLARED_CONDITION)
-        wte = self.transformer.wte
-        embedded = norm(wte(tokens))  # (B, T, C)
-
-        # The smear: each token takes in a gated fraction of the embedding before it, which gives it bigrams for free.
-        gate = self.smear_lambda.to(self.dtype) * torch.sigmoid(self.smear_gate(embedded[..., :SMEAR_CHANNELS]))
-        if metadata.previous is None:
-            previous = F.pad(embedded[:, :-1], (0, 0, 1, 0))
-        else:
-            has_previous = metadata.previous >= 0  # (B, T)
-            previous = norm(wte(metadata.previous.clamp_min(0))) * has_previous[..., None]
-        x0 = drop(embedded + gate * previous, dropout)  # the first layer's input. It is not diffusion's x_0.
+        architecture = self.config.architecture
+        embedded = norm(self.transformer.wte(tokens))  # (B, T, C)
+        if architecture.smear_and_backout:
+            embedded = self._smear(embedded, metadata)
+        x0 = drop(embedded, dropout)  # the first layer's input. It is not diffusion's x_0.
         if condition is not None:
             x0 = x0 + condition[:, None].to(self.dtype)
 
         x = x0
-        resid_lambdas = self.resid_lambdas.unbind()
-        x0_lambdas = self.x0_lambdas.unbind()
+        if architecture.x0_shortcut:
+            resid_lambdas = self.resid_lambdas.unbind()
+            x0_lambdas = self.x0_lambdas.unbind()
         for index, layer in enumerate(self.transformer.h):
             tokens = last_positions(tokens, x.size(1))
             x0 = last_positions(x0, x.size(1))
             value_embedding = self.value_embeds[str(index)](tokens) if str(index) in self.value_embeds else None
-            # The x0 shortcut: each layer rescales the residual stream, and gets some of the embeddings afresh.
-            x = resid_lambdas[index] * x + x0_lambdas[index] * x0
+            if architecture.x0_shortcut:  # each layer rescales the residual stream, and gets some of x0 afresh
+                x = resid_lambdas[index] * x + x0_lambdas[index] * x0
             if keys_only and index == self.config.n_layer - 1:
                 keys, _ = cast(Layer, layer).attn.keys_and_values(norm(x), value_embedding, metadata)
                 return keys
             x = layer(x, value_embedding, metadata, dropout)
             if index == self.config.n_layer // 2:
                 middle = x
+        if architecture.smear_and_backout:
+            x = self._back_out(x, middle)
+        return norm(x)
 
-        # The backout: some of the middle layer's output is subtracted, to take low-level features out of the logits.
+    def _smear(self, embedded: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Each token takes in a gated fraction of the embedding before it, which gives it bigrams for free."""
+        gate = self.smear_lambda.to(self.dtype) * torch.sigmoid(self.smear_gate(embedded[..., :SMEAR_CHANNELS]))
+        if metadata.previous is None:
+            previous = F.pad(embedded[:, :-1], (0, 0, 1, 0))
+        else:
+            has_previous = metadata.previous >= 0  # (B, T)
+            previous = norm(self.transformer.wte(metadata.previous.clamp_min(0))) * has_previous[..., None]
+        return embedded + gate * previous
+
+    def _back_out(self, x: Tensor, middle: Tensor) -> Tensor:
+        """Some of the middle layer's output is subtracted, to take low-level features out of the logits."""
         backout = self.backout_lambda.to(self.dtype)
         if self.config.n_layer <= 2:
             # The middle layer is the last, so the norm undoes the backout. Its gradient would be rounding error alone,
             # which AdamW makes into full steps. This makes the gradient exactly 0.
             backout = backout.detach() + 0 * backout
-        return norm(x - backout * last_positions(middle, x.size(1)))
+        return x - backout * last_positions(middle, x.size(1))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., C) -> (..., V) in fp32. The output layer's further rows are only padding."""
         logits = self.lm_head(hidden)[..., : self.config.vocab_size].float()
-        # The logit cap: tanh leaves small logits as they are, and keeps all within ±LOGIT_CAP, which steadies training.
-        return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
+        # The logit cap: tanh leaves small logits as they are, and keeps all within ±cap, which steadies training.
+        cap = self.config.architecture.logit_cap
+        return cap * torch.tanh(logits / cap)
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, condition: Tensor | None = None) -> Tensor:
         """`hidden` for fixed shapes. Scoring and decoding, whose shapes vary, do not call this, and never compile."""

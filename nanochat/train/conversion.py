@@ -5,8 +5,6 @@ import torch
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.checkpoint.meta import Inherited
 from nanochat.common.errors import UserError
-from nanochat.common.runtime import Runtime
-from nanochat.data.tokenizer import Tokenizer
 from nanochat.model.gpt import GPT
 from nanochat.objectives import DEFAULT_OBJECTIVE
 
@@ -24,26 +22,22 @@ def shape_flags(parent: Checkpoint) -> dict[str, int | str]:
 
 
 @torch.no_grad()
-def take_weights(network: GPT, parent: Checkpoint, tokenizer: Tokenizer) -> None:
+def take_weights(network: GPT, parent: Checkpoint) -> None:
     """Copy the parent's weights. The embeddings' rows past the vocabulary, such as the mask's, stay as they are.
 
     So does a draft head, which the parent lacks.
     """
-    if parent.objective != DEFAULT_OBJECTIVE or parent.source != "base":
-        raise UserError(
-            f"--init-from needs an AR model before fine-tuning, and {parent.name} is not one. Name another."
-        )
+    if parent.objective != DEFAULT_OBJECTIVE:
+        raise UserError(f"--init-from needs an AR model, and {parent.name} is not one. Name another.")
     for key in ("n_layer", "n_embd", "n_head", "n_kv_head"):
         theirs = getattr(parent.config, key)
         ours = getattr(network.config, key)
         if theirs != ours:
             raise UserError(f"{parent.tag} has {key} {theirs}, and these flags give {ours}. Leave the shape to it.")
-    parent.check(tokenizer)
-    parent_weights = parent.load(Runtime()).network.state_dict()
     weights = network.state_dict()
-    for name, parent_weight in parent_weights.items():
+    for name, parent_weight in parent.network_weights().items():
         is_embedding = "wte" in name or "value_embeds" in name
-        rows = tokenizer.vocab_size if is_embedding else len(parent_weight)
+        rows = network.config.vocab_size if is_embedding else len(parent_weight)
         weights[name][:rows] = parent_weight[:rows]
 
 
@@ -51,7 +45,15 @@ def inherited_from(parent: Checkpoint) -> Inherited:
     """The parent's training, with whatever it inherited in turn. Comparisons count it as the new model's own."""
     earlier = parent.meta.get("inherited") or Inherited(flops=0, tokens=0)
     flops, _ = parent.flops()
-    tokens = parent.step * parent.meta["total_batch_size"]
-    return Inherited(
-        tag=parent.tag, step=parent.step, flops=earlier["flops"] + flops, tokens=earlier["tokens"] + tokens
+    tokens = parent.step * parent.meta.get("total_batch_size", 0)
+    inherited = Inherited(
+        tag=parent.tag,
+        source=parent.source,
+        sha256=parent.digest,
+        step=parent.step,
+        flops=earlier["flops"] + flops,
+        tokens=earlier["tokens"] + tokens,
     )
+    if parent.source != "base" or not parent.has_training_on_record:
+        inherited["unknown"] = True
+    return inherited

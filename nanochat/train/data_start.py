@@ -43,6 +43,8 @@ def after_parent(parent: Checkpoint, plan: Plan, fingerprint: dict[str, int]) ->
 
     It takes the parent's order too, whatever its own seed. In another order it would meet the parent's text again.
     """
+    if "shards" not in parent.meta and (parent.stands_alone or parent.is_of_earlier_nanochat):
+        return from_the_beginning(plan)  # its place is one in some other text
     same_shards = not shards.changes(parent.meta.get("shards", {}), fingerprint)
     same_text = same_shards and parent.meta.get("unique_tokens") == plan.unique_tokens
     seed = parent.meta.get("data_seed")

@@ -28,7 +28,9 @@ def handed_down(parent: Checkpoint) -> Mapping[str, Any]:
     `init_lr_frac` scales to that batch.
     """
     if parent.source == "base":
-        return parent.meta
+        if "total_batch_size" in parent.meta:
+            return parent.meta
+        return {"max_seq_len": parent.config.sequence_len, **parent.meta, **estimate_batch(parent)}
     if "sft_settings" in parent.meta:
         return parent.meta["sft_settings"]
     earlier = newest(tag_dir(parent.tag, "sft" if parent.source == "rl" else "base"))
@@ -44,7 +46,7 @@ def handed_down(parent: Checkpoint) -> Mapping[str, Any]:
 
 
 def estimate_batch(parent: Checkpoint) -> dict[str, int]:
-    """For a chat model that does not record its batch.
+    """For a model that does not record its batch.
 
     Fine-tuning counted its FLOPs, and the batch follows from those. RL and nanochat count none. There it is the batch
     that pretraining would choose for a network of this shape.

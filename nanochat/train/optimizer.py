@@ -89,19 +89,24 @@ def muon_group(params: list[Tensor], lr: float) -> ParamGroup:
 def parameter_groups(network: GPT, rates: LearningRates) -> list[ParamGroup]:
     """nanochat's groups, in its order: six for AdamW, and then one for Muon for each shape of matrix.
 
-    A draft head's matrices follow, in a group each.
+    An earlier architecture has no groups for what it lacks. A draft head's matrices follow, in a group each.
     """
     width_scale = (REFERENCE_WIDTH / network.config.n_embd) ** 0.5
     embedding_lr = rates.embedding * width_scale
-    gates: list[Tensor] = [network.smear_gate.weight, network.smear_lambda, network.backout_lambda]
+    architecture = network.config.architecture
     groups = [
         adamw_group([network.lm_head.weight], rates.unembedding * width_scale, betas=(0.8, 0.96), weight_decay=0.01),
         adamw_group([network.transformer.wte.weight], embedding_lr, betas=(0.8, 0.995), weight_decay=0.001),
-        adamw_group(list(network.value_embeds.parameters()), 0.5 * embedding_lr, betas=(0.8, 0.995), weight_decay=0.01),
-        adamw_group([network.resid_lambdas], 0.01 * rates.scalar, betas=(0.8, 0.95), weight_decay=0.05),
-        adamw_group([network.x0_lambdas], rates.scalar, betas=(0.96, 0.95), weight_decay=0.0),
-        adamw_group(gates, 0.2, betas=(0.8, 0.95), weight_decay=0.0),
     ]
+    if network.value_embeds:
+        tables: list[Tensor] = list(network.value_embeds.parameters())
+        groups.append(adamw_group(tables, 0.5 * embedding_lr, betas=(0.8, 0.995), weight_decay=0.01))
+    if architecture.x0_shortcut:
+        groups.append(adamw_group([network.resid_lambdas], 0.01 * rates.scalar, betas=(0.8, 0.95), weight_decay=0.05))
+        groups.append(adamw_group([network.x0_lambdas], rates.scalar, betas=(0.96, 0.95), weight_decay=0.0))
+    if architecture.smear_and_backout:
+        gates: list[Tensor] = [network.smear_gate.weight, network.smear_lambda, network.backout_lambda]
+        groups.append(adamw_group(gates, 0.2, betas=(0.8, 0.95), weight_decay=0.0))
     matrices = list(network.transformer.h.parameters())
     for shape in sorted({matrix.shape for matrix in matrices}):
         groups.append(muon_group([matrix for matrix in matrices if matrix.shape == shape], rates.matrix))

@@ -12,7 +12,8 @@ from nanochat.common.errors import UserError
 from nanochat.common.gpus import GIB
 from nanochat.common.runtime import Runtime
 from nanochat.data.limited import count_training_tokens
-from nanochat.model.config import GPTConfig, round_up
+from nanochat.data.tokenizer import Tokenizer
+from nanochat.model.config import Architecture, GPTConfig, round_up
 from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.protocol import Objective, RowFlops
 from nanochat.objectives.recipe import Recipe
@@ -48,6 +49,7 @@ def network_shape(settings: Settings, depth: int, vocab_size: int) -> GPTConfig:
         n_kv_head=n_heads,
         n_embd=width,
         window_pattern=settings.window_pattern,
+        architecture=settings.architecture,
     )
 
 
@@ -206,7 +208,7 @@ class Plan:
         return Schedule(lr_factor, momentum, weight_decay)
 
 
-def choose_unique_tokens(settings: Settings, begun: CheckpointMeta | None) -> int | None:
+def choose_unique_tokens(settings: Settings, begun: CheckpointMeta | None, tokenizer: Tokenizer | None) -> int | None:
     """The flag's value. Without it, --num-epochs takes all the text that there was when the run began."""
     if settings.unique_tokens > 0:
         return settings.unique_tokens
@@ -214,16 +216,22 @@ def choose_unique_tokens(settings: Settings, begun: CheckpointMeta | None) -> in
         return None
     if begun and "unique_tokens" in begun and begun["user_config"]["unique_tokens"] < 0:
         return begun["unique_tokens"]
-    return count_training_tokens()
+    return count_training_tokens(tokenizer)
 
 
-def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None = None) -> Plan:
+def make_plan(
+    settings: Settings, vocab_size: int, begun: CheckpointMeta | None = None, tokenizer: Tokenizer | None = None
+) -> Plan:
     """nanochat's scaling rules, which carry the hyperparameters that were tuned at depth 12 to any other depth.
 
     `begun` is the metadata of the checkpoint that is resumed. Its run keeps the defaults that it began with.
+    `tokenizer` counts the text for --num-epochs, and is by default the base directory's.
     """
     if settings.max_seq_len < 2:
         raise UserError("--max-seq-len=1 leaves room for nothing but BOS. Raise it.")
+    if begun:
+        stated = begun.get("model_config", {}).get("architecture", {})
+        settings = replace(settings, architecture=Architecture(**stated))
     recipe = settings.full_recipe(begun)
     shape = network_shape(settings, settings.depth, vocab_size)
     config = OBJECTIVES[settings.objective].network_config(shape, recipe)
@@ -247,7 +255,7 @@ def make_plan(settings: Settings, vocab_size: int, begun: CheckpointMeta | None 
     carries = begun.get("carries_ar_rows", False) if begun else True
     mix = plan_ar_rows(recipe.ar_fraction, settings.ar_first(), flops, batch_size, config.sequence_len, carries)
     mean_row_flops = mix.row_fraction * flops.ar + (1 - mix.row_fraction) * flops.own
-    unique_tokens = choose_unique_tokens(settings, begun)
+    unique_tokens = choose_unique_tokens(settings, begun, tokenizer)
     steps = count_steps(settings, target_tokens, unique_tokens, batch_size, mean_row_flops / config.sequence_len)
 
     # Learning rates grow with the square root of the batch. So does the decay, which also shrinks with the budget.

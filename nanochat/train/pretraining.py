@@ -1,6 +1,6 @@
 """Pretraining: a new, converted or resumed model, on the shards, by the plan."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -32,13 +32,15 @@ class Pretraining:
 
     def __init__(self, settings: Settings, runtime: Runtime):
         """Make all checks, and load the model, the data and the evaluations. All ranks call it together."""
-        tokenizer = Tokenizer.load()
         saved = starting_point(settings, runtime)
-        plan = make_plan(settings, tokenizer.vocab_size, saved.meta if saved else None)
+        parent = catalog.find(settings.init_from) if settings.init_from and not saved else None
+        if parent:  # the settings may have only an estimate, from before its weights were downloaded
+            settings = replace(settings, architecture=parent.config.architecture)
+        weights_from = saved or parent
+        tokenizer = weights_from.tokenizer() if weights_from else Tokenizer.load()
+        plan = make_plan(settings, tokenizer.vocab_size, saved.meta if saved else None, tokenizer)
         if saved:
             check_resumable(saved, plan)
-        parent = catalog.find(settings.init_from) if settings.init_from and not saved else None
-        weights_from = saved or parent
         runtime = runtime.for_training(weights_from.trained_in) if weights_from else runtime.for_training()
         plan = plan.fitted_to(runtime)
         plan.micro_batches(runtime.world_size)  # raises if the batch does not divide
@@ -158,7 +160,8 @@ def initial_model(plan: Plan, parent: Checkpoint | None, tokenizer: Tokenizer, r
     if parent:
         if parent.folder == checkpoint.tag_dir(plan.settings.tag):
             raise UserError(f"This run would be saved over {parent.tag}, its start. Choose another --model-tag.")
-        conversion.take_weights(network, parent, tokenizer)
+        conversion.take_weights(network, parent)
+        tokenizer.keep()
     return LanguageModel(network, plan.objective)
 
 
@@ -170,6 +173,11 @@ def starting_point(settings: Settings, runtime: Runtime) -> Checkpoint | None:
 
 
 def check_resumable(saved: Checkpoint, plan: Plan) -> None:
+    if saved.is_of_earlier_nanochat:
+        raise UserError(
+            f"{saved.tag} is from an earlier revision of nanochat, whose optimizer is not this one, so it cannot be "
+            f"resumed. Train on from its weights with --init-from={saved.tag}@{saved.step} and a new --model-tag."
+        )
     resume.refuse_changes(saved, _model_changes(saved, plan))
     if saved.step > plan.steps:
         raise UserError(f"Step {saved.step} is past this run's {plan.steps} steps. Raise --num-iterations.")

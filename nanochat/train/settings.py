@@ -10,6 +10,7 @@ from nanochat.checkpoint.meta import CheckpointMeta, UserConfig
 from nanochat.common.errors import UserError
 from nanochat.common.flags import fraction, natural, positive, positive_or_all
 from nanochat.common.runtime import DEVICE_TYPES
+from nanochat.model.config import TODAY, Architecture
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, default_tag
 from nanochat.objectives.recipe import Recipe, RecipeJson
 from nanochat.train.short_rows import DEFAULT_SHARE, FEWEST_PIECES, LENGTHS, ShortRows
@@ -137,7 +138,7 @@ class Settings(CommonSettings):
     """Of pretraining."""
 
     objective: str = fixed_flag(DEFAULT_OBJECTIVE, "what the network learns", choices=OBJECTIVES.keys())
-    init_from: str | None = fixed_flag(None, "start from the weights and shape of this AR model", metavar="TAG")
+    init_from: str | None = fixed_flag(None, "start from the weights and shape of this AR model", metavar="MODEL")
     recipe: str = fixed_flag("plain", "best: the winner of our search", choices=("plain", "best"))
     short_share: float | None = fixed_flag(
         None, f"for diffusion: fraction of the steps with short rows; by default {DEFAULT_SHARE}", type=fraction
@@ -145,6 +146,7 @@ class Settings(CommonSettings):
     # The objectives' own options that were given, by name. Their flags are made from the fields of their recipes.
     options: RecipeJson = field(default_factory=dict)
     # The network
+    architecture: Architecture = TODAY  # no flag: it is that of the model which --init-from names
     depth: int = fixed_flag(20, "layers; also sets width, tokens, batch size and learning rates", type=positive)
     aspect_ratio: int = fixed_flag(64, "width per layer", type=positive)
     head_dim: int = fixed_flag(128, "width of an attention head", type=positive)

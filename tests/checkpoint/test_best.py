@@ -94,7 +94,7 @@ def test_names_that_cannot_be_met_say_why(small, tmp_path):
         ("d2@5", None, r"Its steps: \[4, 6\]"),
         ("d2@best", 6, "is step 4, and the flags ask for step 6"),
         ("d3@best", None, "no checkpoint tagged d3"),
-        (f"{tmp_path / 'out'}@best", None, "holds one step"),
+        (f"{tmp_path / 'out'}@best", None, "no best step on record"),
     ]:
         with pytest.raises(UserError, match=message):
             catalog.find(name, step)

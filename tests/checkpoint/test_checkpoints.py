@@ -7,7 +7,6 @@ from helpers import CPU, metrics, tiny_run, train
 from nanochat.checkpoint import catalog, checkpoint, export
 from nanochat.checkpoint.meta import FORMAT_VERSION
 from nanochat.common.errors import UserError
-from nanochat.common.files import write_json
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import samples
 from nanochat.train import folder
@@ -27,7 +26,7 @@ def test_a_model_is_never_picked_across_objectives(small):
         ({"tag": "difusion-d2"}, "Did you mean diffusion-d2"),
         ({"tag": "d2", "objective": "diffusion"}, "fits none of"),
         ({"tag": "d2", "step": 3}, r"Its steps: \[4\]"),
-        ({"tag": "base/../d2"}, "not a plain name"),
+        ({"tag": "base/../d2"}, "no folder ../d2"),
     ]:
         with pytest.raises(UserError, match=message):
             catalog.find(**wrong)
@@ -87,20 +86,11 @@ def test_the_last_step_is_saved_before_it_is_evaluated(small, monkeypatch):
     assert catalog.find().step == 4 and catalog.find().load(CPU)
 
 
-def test_older_nanochat_checkpoints_load_with_newer_features_off(small):
+def test_weights_that_do_not_fit_their_config_are_refused(small):
     train()
     saved = catalog.find()
-    weights = torch.load(saved.model_path)
-    old = {f"_orig_mod.{k}": v.bfloat16() for k, v in weights.items() if "lambda" not in k and "smear" not in k}
-    torch.save(old, saved.model_path)
-    config = {key: value for key, value in saved.meta["model_config"].items() if key != "window_pattern"}
-    write_json(saved.meta_path, {"model_config": config})
-    network = catalog.find().load(CPU).network
-    assert network.config.window_pattern == "L" and network.lm_head.weight.dtype == torch.float32
-    scalars = torch.cat([network.resid_lambdas, network.x0_lambdas, network.smear_lambda, network.backout_lambda])
-    assert scalars.tolist() == [1, 1, 0, 0, 0, 0]
-    torch.save(weights | {"stranger": torch.zeros(1)}, saved.model_path)
-    with pytest.raises(UserError, match="does not fit"):
+    torch.save(torch.load(saved.model_path) | {"stranger": torch.zeros(1)}, saved.model_path)
+    with pytest.raises(UserError, match="does not fit .*stranger"):
         catalog.find().load(CPU)
 
 

@@ -4,10 +4,9 @@ import errno
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 from nanochat import dataset
-from nanochat.checkpoint.export import open_export
+from nanochat.checkpoint import catalog
 from nanochat.common import downloads
 from nanochat.common.errors import UserError
 
@@ -18,12 +17,7 @@ LIMIT = {"RateLimit": '"resolvers";r=0;t=25', "RateLimit-Policy": '"fixed window
 @pytest.fixture
 def waits(hub, monkeypatch):
     hub.files = {f"/datasets/{dataset.REPOSITORY}/resolve/main/{SHARD}": b"some text"}
-    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    hub.stand_in(monkeypatch)
     seconds = []
     monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=seconds.append))
     return seconds
@@ -45,11 +39,10 @@ def test_a_limit_that_does_not_end_names_the_token(hub, waits, tmp_path, headers
     assert sum(waits) < 100
 
 
-def test_a_model_on_the_hub_is_not_called_missing(hub, waits, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+def test_a_model_on_the_hub_is_not_called_missing(hub, waits):
     hub.refusals = [LIMIT] * 100
     with pytest.raises(UserError, match="limits requests.*HF_TOKEN"):
-        open_export("someone/model")
+        catalog.find("someone/model")
     assert waits == [26] * downloads.RATE_LIMIT_WAITS
 
 
