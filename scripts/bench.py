@@ -1,10 +1,10 @@
-"""Measure the speed of training, loading, CORE and decoding at a preset's shape, and project its hours.
+"""Measure the speed of training, loading, CORE, decoding and serving at a preset's shape, and project its hours.
 
 python -m scripts.bench --config laptop --json speed.json
 torchrun --standalone --nproc-per-node=8 -m scripts.bench -- --config node --parts train
 
-It needs no data. The loader and CORE are measured if the base directory has theirs. Flags that bench does not
-know, such as --depth or --fp8, are base_train's.
+It needs no data. The loader, CORE and the server are measured if the base directory has what they need. Flags that
+bench does not know, such as --depth or --fp8, are base_train's.
 """
 
 import sys

@@ -1,7 +1,5 @@
 """The real web application in a thread, with models whose replies are known: they repeat the last user message."""
 
-import socket
-import threading
 import time
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,9 +12,8 @@ from nanochat.data.tokenizer import Tokenizer
 from nanochat.engine import Engine
 from nanochat.inference.sampling import BLOCK
 from nanochat.objectives.mdlm import MaskedDiffusion
-from nanochat.serve.app import make_app
 from nanochat.serve.config import RequestDefaults, ServerConfig
-from nanochat.serve.server import make_server, make_service
+from nanochat.serve.server import in_background, make_service
 
 VOCAB_SIZE = 265  # the bytes and the special tokens
 BYTES = Tokenizer.train([""], VOCAB_SIZE)
@@ -103,12 +100,5 @@ def serve(api_key=None, with_block=False, **limits):
 def serve_engines(engines, api_key=None, **limits):
     """Yields the address, on a free port of loopback."""
     config = ServerConfig(**limits, defaults=RequestDefaults(max_tokens=400))
-    server = make_server(make_app(make_service([{engine.name: engine for engine in engines}], config), api_key))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
+    with in_background(make_service([{engine.name: engine for engine in engines}], config), api_key) as port:
+        yield f"http://127.0.0.1:{port}"

@@ -1,7 +1,8 @@
-"""The benchmark: each objective's training, CORE and decoding at a preset's shape, printed as it is measured."""
+"""The benchmark: each objective's training, CORE, decoding and serving at a preset's shape."""
 
 import gc
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TypedDict
 
 import torch
@@ -13,17 +14,18 @@ from nanochat.common.gpus import GIB
 from nanochat.common.runtime import Runtime
 from nanochat.data import shards
 from nanochat.data.tokenizer import Tokenizer
-from nanochat.engine import make_sampling
+from nanochat.engine import Engine, make_sampling
 from nanochat.evals import bundle
 from nanochat.model import backends
 from nanochat.model.gpt import GPT
 from nanochat.objectives.language_model import LanguageModel
-from nanochat.pipeline import speed
+from nanochat.pipeline import server_speed, speed
+from nanochat.pipeline.server_speed import ServerSpeed
 from nanochat.pipeline.speed import DecodingSpeed, Spread, TrainingSpeed
 from nanochat.report.table import Table
 from nanochat.train.plan import Plan
 
-PARTS = ("train", "loader", "core", "decode")
+PARTS = ("train", "loader", "core", "decode", "server")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class ObjectiveSpeed(TypedDict, total=False):
     trained: bool  # whether CORE and decoding used a trained model, and not random weights
     core_items_a_second: Spread
     decoding: dict[str, list[DecodingSpeed]]  # by mode
+    server: ServerSpeed
 
 
 def measure_loader(plan: Plan, tokenizer: Tokenizer | None, settings: BenchSettings, runtime: Runtime) -> Spread | None:
@@ -57,13 +60,13 @@ def measure_loader(plan: Plan, tokenizer: Tokenizer | None, settings: BenchSetti
 def measure_objective(
     plan: Plan, tokenizer: Tokenizer | None, settings: BenchSettings, runtime: Runtime
 ) -> ObjectiveSpeed:
-    """CORE and decoding use the plan's own model if it has been trained."""
+    """All but training use the plan's own model if it has been trained."""
     plan.micro_batches(runtime.world_size)  # refuses a batch that does not divide
     runtime.print(f"\n== {plan.settings.objective}")
     result = ObjectiveSpeed()
     if "train" in settings.parts:
         result["train"] = _training(plan, settings.repeats, runtime.for_training())
-    if "core" not in settings.parts and "decode" not in settings.parts:
+    if not {"core", "decode", "server"} & set(settings.parts):
         return result
 
     saved = checkpoint.newest(checkpoint.tag_dir(plan.settings.tag))
@@ -82,6 +85,10 @@ def measure_objective(
     if "decode" in settings.parts and model.objective.supports("decoding"):
         result["decoding"] = _decoding(model, tokenizer, settings)
         runtime.print(decoding_table(result["decoding"]).text())
+    if "server" in settings.parts and model.objective.supports("decoding") and runtime.rank == 0:
+        served = _server(model, tokenizer, settings, runtime)
+        if served:
+            result["server"] = served
     return result
 
 
@@ -152,6 +159,19 @@ def _decoding(
             settings.repeats,
         )
     return results
+
+
+def _server(
+    model: LanguageModel, tokenizer: Tokenizer | None, settings: BenchSettings, runtime: Runtime
+) -> ServerSpeed | None:
+    """The model is served as a base model, on one device."""
+    if tokenizer is None or not find_spec("fastapi"):
+        runtime.print("The server is left out: it needs a tokenizer, and FastAPI installed.")
+        return None
+    engine = Engine("bench", model, tokenizer, is_chat=False)
+    result = server_speed.measure(engine, settings.decode_tokens, settings.repeats)
+    runtime.print(server_speed.table(result).text())
+    return result
 
 
 def decoding_table(results: dict[str, list[DecodingSpeed]]) -> Table:

@@ -153,7 +153,7 @@ def scoring(
     return spread([n_items / timed(score_all) for _ in range(repeats)])
 
 
-def _prompt(tokenizer: Tokenizer | None, length: int) -> list[int]:
+def prompt_tokens(tokenizer: Tokenizer | None, length: int) -> list[int]:
     """Validation text if there is any, because how many tokens a pass commits depends on what it reads."""
     if tokenizer is None:
         return [index % 256 for index in range(length)]
@@ -189,7 +189,7 @@ def decoding(
     new_tokens = min(new_tokens, context // 2)
     results = []
     for length in dict.fromkeys(min(length, context - new_tokens) for length in prompt_lengths):
-        prompt = _prompt(tokenizer, length)
+        prompt = prompt_tokens(tokenizer, length)
         for n_rows in batch_sizes:
             requests = [GenerationRequest(prompt, new_tokens, replace(sampling, seed=row)) for row in range(n_rows)]
             _, _, passes = _decode_once(model, requests)  # which also warms up

@@ -1,6 +1,9 @@
 """Start the server: load the models onto each device, open the port, and serve until interrupted."""
 
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import uvicorn
@@ -30,6 +33,20 @@ def run(models: list[Checkpoint], config: ServerConfig) -> None:
     except KeyboardInterrupt:
         print("\nStopped serving.", flush=True)
         raise
+
+
+@contextmanager
+def in_background(service: Service, api_key: str | None = None) -> Iterator[int]:
+    """Serve from a thread, on a free port of loopback, which is yielded."""
+    server = make_server(make_app(service, api_key))
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def make_service(engines: list[dict[str, Engine]], config: ServerConfig) -> Service:

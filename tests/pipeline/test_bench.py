@@ -20,7 +20,8 @@ def test_bench_measures_every_part_and_the_plan_shows_its_hours(chatty, tmp_path
     bench.main([f"--config={config}", *sizes, f"--json={tmp_path / 'out.json'}"])
     results = read_json(tmp_path / "out.json")
     for objective in ("ar", "diffusion", "block"):
-        assert results[objective].keys() == {"train", "trained", "core_items_a_second", "decoding"}
+        assert results[objective].keys() == {"train", "trained", "core_items_a_second", "decoding", "server"}
+        assert [each["clients"] for each in results[objective]["server"]["throughput"]] == [1, 16]
     training = results["ar"]["train"]
     assert training["projected_seconds"] == approx(4 * 256 / training["tokens_a_second"]["median"])
 
