@@ -1,6 +1,6 @@
 """A network together with the objective that it was trained under: what the rest of the code calls a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -44,8 +44,11 @@ class LanguageModel:
             return CachedForward(self.network, self.objective.lookahead)
         return WholeTextForward(self.network)
 
-    def decode(self, requests: Sequence[GenerationRequest]) -> Iterator[Update]:
-        """Each request's state before its first pass, and after each. Closing the iterator stops the work."""
+    def decode(self, requests: Sequence[GenerationRequest], abandoned: Container[int] = ()) -> Iterator[Update]:
+        """Each request's state before its first pass, and after each. Closing the iterator stops the work.
+
+        To stop one request alone, the reader adds its row to `abandoned`.
+        """
         forward = self._spare_forward or self.new_forward()
         self._spare_forward = None  # taken, in case two of these iterators are read in turn
         decoder = Decoder(self.objective, forward, cheap_tokens(self.network))
@@ -53,7 +56,10 @@ class LanguageModel:
             for request in requests:
                 yield decoder.add(request)
             while decoder.live:
-                yield from decoder.step()
+                for update in decoder.step():
+                    yield update
+                    if update.row in abandoned:
+                        decoder.remove(update.row)
         finally:
             if self.network.device.type in graphs.GRAPH_DEVICES:
                 self._spare_forward = forward
