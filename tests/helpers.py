@@ -153,8 +153,8 @@ def random_model(name, vocab_size=11, seq_len=16, layers=2, pattern="L", kv_head
 class Stub(LanguageModel):
     """A diffusion model whose (T, V) probabilities for a row of tokens come from a function."""
 
-    def __init__(self, vocab_size, probabilities):
-        real = random_model("diffusion", vocab_size, seq_len=512)
+    def __init__(self, vocab_size, probabilities, context=512):
+        real = random_model("diffusion", vocab_size, seq_len=context)
         super().__init__(real.network, real.objective)
         self.scorer = Scorer(self.objective, PaddedRows(self.logits_of_texts, CPU.device))
         self.probabilities = probabilities

@@ -225,7 +225,7 @@ class MaskedDiffusion(Objective):
     def next_input(self, state: SequenceState) -> ForwardInput:
         request = state.request
         if state.window is None:
-            state.window = unmasking.open_window(state)
+            state.window = unmasking.open_window(state, self.config.sequence_len)
             plan_step(state, self.recipe.noise_schedule)
         to_predict = state.window.to_predict
         response = [self.mask_id if token == MASK else token for token in state.tokens]

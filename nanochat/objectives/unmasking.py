@@ -12,21 +12,23 @@ import math
 
 import numpy as np
 
-from nanochat.inference.sampling import SampledToken
+from nanochat.inference.sampling import BLOCK, SampledToken
 from nanochat.inference.sequence import MASK, SequenceState, Window
 
 THRESHOLD = 0.9
 ENTROPY_BUDGET = 0.1  # nats
 
 
-def open_window(state: SequenceState) -> Window:
+def open_window(state: SequenceState, context: int) -> Window:
     """For a model that can put masks anywhere: the next `block` masks. Without a template, they are appended."""
     request = state.request
     sampling = request.sampling
     is_left_to_right = sampling.order == "left-to-right"
     if not request.template:
+        # Masks far past the context's end are more than the model has ever seen, and make it end its text early.
+        n_masks = min(sampling.block, max(BLOCK, context - len(request.prompt) - len(state.tokens)))
         # Left to right always has a whole block of masks ahead, so that it draws from just what scoring reads.
-        state.tokens += [MASK] * (sampling.block if is_left_to_right else min(sampling.block, state.room))
+        state.tokens += [MASK] * (n_masks if is_left_to_right else min(n_masks, state.room))
     masks = [position for position, token in enumerate(state.tokens) if token == MASK][: sampling.block]
     if not is_left_to_right:
         return Window(masks)

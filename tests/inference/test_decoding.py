@@ -237,7 +237,7 @@ def test_the_sampler_reproduces_a_known_joint_distribution():
 
 @pytest.mark.parametrize("refine", [0, 0.2])
 def test_the_visible_fraction_rises_evenly_with_or_without_refinement(refine):
-    stub = Stub(2, lambda text: np.full((len(text), 2), 0.5))
+    stub = Stub(2, lambda text: np.full((len(text), 2), 0.5), context=1001)
     updates = list(stub.decode([GenerationRequest([0], 1000, SamplingParams(block=1000, steps=5, refine=refine))]))
     assert [sum(t != MASK for t in update.tokens) for update in updates] == approx(range(0, 1001, 200), abs=45)
     remasked = [sum(event.token == MASK for event in update.events) for update in updates]
@@ -245,8 +245,15 @@ def test_the_visible_fraction_rises_evenly_with_or_without_refinement(refine):
     assert not refine or [update.committed for update in updates] == [0] * 5 + [1000]
 
 
+def test_a_large_block_ends_with_the_context_and_then_goes_on_in_small_ones():
+    stub = Stub(2, lambda text: np.full((len(text), 2), 0.5), context=100)
+    [last] = stub.generate([GenerationRequest([0] * 10, 120, SamplingParams(block=60, steps=1))])
+    assert [len(text) for text in stub.inputs] == [70, 100, 116, 130]
+    assert len(last.tokens) == 120
+
+
 def test_top_k_top_p_and_temperature():
-    stub = Stub(4, lambda text: [[0.4, 0.3, 0.2, 0.1]] * len(text))
+    stub = Stub(4, lambda text: [[0.4, 0.3, 0.2, 0.1]] * len(text), context=2001)
 
     def frequencies(**options):
         [last] = stub.generate([GenerationRequest([0], 2000, SamplingParams(block=2000, steps=1, **options))])

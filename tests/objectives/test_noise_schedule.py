@@ -39,7 +39,7 @@ def test_cosine_masks_fewer_tokens_in_training_and_the_same_ones_in_validation()
 @pytest.mark.parametrize("refine", [0, 0.2])
 def test_ancestral_sampling_follows_the_cosine(refine):
     stub = Stub(2, lambda text: [[0.5, 0.5]] * len(text))
-    stub.objective = random_model("diffusion", 2, seq_len=512, noise_schedule="cosine").objective
+    stub.objective = random_model("diffusion", 2, seq_len=1001, noise_schedule="cosine").objective
     updates = stub.decode([GenerationRequest([0], 1000, SamplingParams(block=1000, steps=5, refine=refine))])
     visible = [sum(token != MASK for token in update.tokens) for update in updates]
     assert visible == approx([1000 * math.cos(math.pi / 2 * t) for t in (1, 0.8, 0.6, 0.4, 0.2, 0)], abs=45)
