@@ -97,8 +97,8 @@ def serve(api_key=None, with_block=False, **limits):
 
 
 @contextmanager
-def serve_engines(engines, api_key=None, **limits):
+def serve_engines(engines, api_key=None, port=0, **limits):
     """Yields the address, on a free port of loopback."""
     config = ServerConfig(**limits, defaults=RequestDefaults(max_tokens=400))
-    with in_background(make_service([{engine.name: engine for engine in engines}], config), api_key) as port:
-        yield f"http://127.0.0.1:{port}"
+    with in_background(make_service([{engine.name: engine for engine in engines}], config), api_key, port) as chosen:
+        yield f"http://127.0.0.1:{chosen}"

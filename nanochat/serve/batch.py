@@ -5,11 +5,12 @@ import time
 from nanochat.inference.batching import tokens_a_batch
 from nanochat.inference.decoding import Decoder
 from nanochat.inference.forward import CachedForward, cheap_tokens
-from nanochat.inference.sequence import SequenceState
+from nanochat.inference.sequence import GenerationRequest, SequenceState
 from nanochat.objectives.language_model import LanguageModel
 from nanochat.serve import memory
 from nanochat.serve.sequences import ServedSequence
 
+WARM_UP_PASSES = 3
 SHORT_TEXT = 48  # tokens. Up to here, padding a text costs less than giving it a pass of its own.
 
 
@@ -28,6 +29,12 @@ class ContinuousBatch:
         if isinstance(forward, CachedForward):
             forward.max_slots = memory.max_slots(self.model, self.max_bytes)
         return Decoder(self.model.objective, forward, cheap_tokens(self.model.network))
+
+    def warm_up(self, request: GenerationRequest) -> None:
+        update = self.decoder.add(request)
+        for _ in range(WARM_UP_PASSES):
+            self.decoder.step()
+        self.decoder.remove(update.row)
 
     def has_room_for(self, sequence: ServedSequence) -> bool:
         """An empty batch takes any sequence, since that could not be served in less memory."""

@@ -27,6 +27,8 @@ def run(models: list[Checkpoint], config: ServerConfig) -> None:
     engines = [load_engines(models, device) for device in choose_devices(config)]
     service = make_service(engines, config)
     listener = listen(config.host, config.port)
+    for worker in service.scheduler.workers:
+        worker.warm_up()
     print(f"Serving {', '.join(service.engines)} at {url(config.host, listener)} (Ctrl-C to stop)", flush=True)
     try:
         make_server(make_app(service, config.api_key)).run(sockets=[listener])
@@ -36,10 +38,10 @@ def run(models: list[Checkpoint], config: ServerConfig) -> None:
 
 
 @contextmanager
-def in_background(service: Service, api_key: str | None = None) -> Iterator[int]:
-    """Serve from a thread, on a free port of loopback, which is yielded."""
+def in_background(service: Service, api_key: str | None = None, port: int = 0) -> Iterator[int]:
+    """Serve on loopback from a thread. Yields the port, which by default is any free one."""
     server = make_server(make_app(service, api_key))
-    with listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", port) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -56,6 +56,12 @@ class Worker:
             # It is never switched on again, because the switch is shared by all the workers' threads.
             torch.backends.cuda.enable_cudnn_sdp(False)
 
+    def warm_up(self) -> None:
+        """A model's first passes are slow, because libraries set themselves up. No request should be timed by them."""
+        for name, engine in self.engines.items():
+            request = engine.text_request("", engine.context, engine.sampling())
+            self.thread.submit(self.batches[name].warm_up, request).result()
+
     # For the event loop
 
     def give(self, *work: ServedSequence | Callable[[], None]) -> None:
