@@ -85,6 +85,7 @@ class Update(NamedTuple):
     rejected: Sequence[int] = ()  # the drafted tokens that the last pass did not accept
     forced: Sequence[int] = ()  # positions that a tool wrote
     end: int | None = None  # the token that stopped the text
+    end_log_probs: TokenLogProbs | None = None  # of that token, if they were asked for
 
 
 @dataclass
@@ -169,6 +170,7 @@ class SequenceState:
             rejected=self.rejected,
             forced=self.forced,
             end=self.end,
+            end_log_probs=None if self.end is None else self.log_probs.get(len(self.tokens)),
         )
         self.events = []
         self.rejected = []

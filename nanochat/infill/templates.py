@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from nanochat.common.errors import UserError
-from nanochat.engine import Engine
+from nanochat.engine import ContextExceeded, Engine
 from nanochat.inference.sequence import MASK, GenerationRequest
 
 
 def make_template(engine: Engine, lengths: list[int], suffixes: list[str]) -> list[int]:
     """A gap, a suffix, and so on."""
     if sum(lengths) > engine.context:
-        raise UserError(
+        raise ContextExceeded(
             f"{sum(lengths)} tokens do not fit in {engine.name}'s context of {engine.context}. Ask for fewer."
         )
     template = []
@@ -63,7 +63,7 @@ def end_token(engine: Engine, request: GenerationRequest) -> int:
 
 def require_room(engine: Engine, n_tokens: int) -> None:
     if n_tokens > engine.context:
-        raise UserError(
+        raise ContextExceeded(
             f"The text and its gaps take {n_tokens} tokens, and {engine.name}'s context is {engine.context}. "
             "Shorten the text or the gaps."
         )
