@@ -13,7 +13,7 @@ from nanochat.common.errors import UserError
 from nanochat.common.files import file_digest
 from nanochat.common.runtime import Runtime
 from nanochat.data.conversation import READER_VERSION, Conversations
-from nanochat.data.tokenizer import Tokenizer, tokenizer_path
+from nanochat.data.tokenizer import Tokenizer
 from nanochat.engine import Engine
 from nanochat.evals import bpb
 from nanochat.objectives.protocol import Objective
@@ -312,10 +312,9 @@ def start_from(
     parent: Checkpoint, source: str, settings: SftSettings | RlSettings, inputs: CheckpointMeta, runtime: Runtime
 ) -> tuple[Tokenizer, Checkpoint | None]:
     """The tokenizer, and the stage's own checkpoint if that is to be resumed. `inputs` is the stage's `origin`."""
-    if not tokenizer_path().exists():  # the parent is an export, and what comes of it will need its tokenizer here
-        parent.tokenizer().save()
-    tokenizer = Tokenizer.load()
+    tokenizer = parent.tokenizer()
     parent.check(tokenizer)
+    tokenizer.keep()  # the parent may have brought its own, and what comes of it will need that
     folder = tag_dir(out_tag(settings, parent), source)
     saved = resume.starting_point(folder, settings, runtime, "--out-tag")
     if saved:
