@@ -249,7 +249,9 @@ def _convert(action: argparse.Action, value: Any) -> Any:
             raise ValueError("expected true or false")
         return value
     words = [str(item) for item in value] if isinstance(value, list) else [str(value)]
-    if action.nargs in ("+", "*"):
+    if isinstance(action.nargs, int) and len(words) != action.nargs:
+        raise ValueError(f"expected a list of {action.nargs} values")
+    if action.nargs not in (None, "?"):
         return [_convert_word(action, word) for word in words]
     return _convert_word(action, ",".join(words))  # a list stands for a flag such as --objectives=ar,block
 

@@ -169,12 +169,15 @@ class Reinforcement:
         self.sampling = SamplingParams(settings.temperature, settings.top_k, **actor.objective.exact_decoding)
         self.policy = Policy(actor, self.sampling)
 
+        parent_flags = parent.meta.get("user_config", {})
         stored_settings = replace(
             settings,
             model_tag=parent.tag,
             model_step=parent.step,
             objective=parent.objective,
-            sample_prompts=settings.sample_prompts or parent.meta.get("user_config", {}).get("sample_prompts"),
+            sample_prompts=settings.sample_prompts or parent_flags.get("sample_prompts"),
+            description=settings.description or parent_flags.get("description"),
+            infill_example=settings.infill_example or parent_flags.get("infill_example"),
         )
         self.setup = Setup(
             source="rl",
