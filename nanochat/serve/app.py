@@ -42,8 +42,8 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
     app.get("/logo.svg")(logo)
     app.mount("/static", PageFiles(directory=STATIC))
 
-    app.exception_handler(UserError)(refuse)
-    app.exception_handler(Exception)(refuse)  # Starlette then raises it again, so that it is logged
+    app.exception_handler(UserError)(refuse_mistake)
+    app.exception_handler(Exception)(report_failure)
     app.exception_handler(QueueFull)(refuse_when_busy)
     app.exception_handler(HTTPException)(refuse_with_status)
     app.exception_handler(RequestValidationError)(refuse_invalid_body)
@@ -58,8 +58,15 @@ async def logo() -> Response:
     return FileResponse(STATIC / "logo.svg")
 
 
-async def refuse(connection: Request, error: Exception) -> Response:
+async def refuse_mistake(connection: Request, error: UserError) -> Response:
     return Refusal.of(error).response()
+
+
+async def report_failure(connection: Request, error: Exception) -> Response:
+    """Uvicorn then logs the error and closes the connection, so the client must not send its next request there."""
+    response = Refusal.of(error).response()
+    response.headers["Connection"] = "close"
+    return response
 
 
 async def refuse_when_busy(connection: Request, error: QueueFull) -> Response:
