@@ -8,7 +8,7 @@ from fastapi.responses import Response
 
 from nanochat.engine import CommittedText
 from nanochat.serve.scheduler import Generation
-from nanochat.serve.schemas import GenerationBody, Turn
+from nanochat.serve.schemas import GenerationBody, Turns
 from nanochat.serve.service import ServiceOfApp
 from nanochat.serve.streaming import DROPPED_HEADER, Json, committed_pieces, event_stream
 
@@ -16,7 +16,7 @@ router = APIRouter()
 
 
 class ChatBody(GenerationBody):
-    messages: list[Turn]
+    messages: Turns
     stream: Literal[True] | None = None  # the reply is always a stream
 
 

@@ -10,13 +10,14 @@ from nanochat.serve.fields import MESSAGE_BOOKKEEPING, check_fields
 from nanochat.serve.refusals import Refusal, blaming
 
 MAX_MESSAGES = 10_000
-MAX_CHARS = 32000  # of a text to continue, or on one side of a gap
+MAX_CHARS = 32000  # of the page's text to continue, or on one side of its gap
 MAX_TOKENS = 4096  # of a response, whatever the context
-MAX_STEPS_A_MASK = 8  # of a block. This bounds the passes of a response by its tokens.
+MAX_STEPS_A_MASK = 8  # of a block. With refinement, each step may be a pass.
 NO_LIMIT = -1  # as llama.cpp's and vLLM's clients write it, for max_tokens and top_k
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Text = Annotated[str, Field(max_length=MAX_CHARS)]
 Turn = dict[str, Any]  # a message in any form that data/chat_formats.py reads
+Turns = Annotated[list[Turn], Field(fail_fast=True)]
 MESSAGE_FIELDS = ("role", "content", "from", "value")
 PART_FIELDS = ("type", "text")
 

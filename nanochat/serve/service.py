@@ -48,10 +48,16 @@ class Service:
         message = f"There is no such model. {suggest(name[:100], self.engines)}"
         raise Refusal(message, "model", "model_not_found", status=404)
 
-    def max_tokens(self, body: GenerationBody) -> int:
-        """The body's, or else the server's default, but no more than a response may have."""
-        asked = self.defaults.max_tokens if body.max_tokens is None else body.max_tokens
-        return clamped_tokens(self.find_engine(body.model), asked)
+    def max_tokens(self, body: GenerationBody, default: int | None = None) -> int:
+        """The body's, or else the endpoint's or the server's default, but no more than a response may have."""
+        engine = self.find_engine(body.model)
+        most = clamped_tokens(engine, NO_LIMIT)
+        if body.min_tokens and body.min_tokens > most:
+            message = f"min_tokens is {body.min_tokens}, and {engine.name} writes at most {most} tokens. Lower it."
+            raise Refusal(message, "min_tokens", "invalid_value")
+        if body.max_tokens is None:
+            return clamped_tokens(engine, default or self.defaults.max_tokens)
+        return clamped_tokens(engine, body.max_tokens)
 
     def sampling(self, engine: Engine, body: GenerationBody) -> SamplingParams:
         """The body's options, over the server's defaults, over the model's."""
