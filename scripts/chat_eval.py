@@ -10,13 +10,14 @@ from typing import Any
 
 from nanochat import options
 from nanochat.checkpoint import catalog
+from nanochat.common import invocation
 from nanochat.common.errors import command
 from nanochat.common.files import write_json
 from nanochat.common.flags import Parser, positive
 from nanochat.common.runtime import start_runtime
 from nanochat.evals import chat, chat_evaluation, sandbox
 from nanochat.evals.chat_evaluation import DEFAULT_SAMPLING, ChatSettings
-from nanochat.report import chat_table
+from nanochat.report import chat_table, history
 from tasks import graded
 
 
@@ -77,6 +78,8 @@ def main(argv: list[str] | None) -> None:
         result = chat_evaluation.evaluate(checkpoint, tasks, settings, runtime)
     if runtime.rank > 0:
         return
+    values = vars(args) | {"model_tag": args.model_tag or checkpoint.name}  # elsewhere, another may be the deepest
+    history.record_evaluation(invocation.of_this_process(build_parser(), values), [checkpoint])
     table = chat_table.make_table([(checkpoint.name, result)])
     print(f"\n{table.text()}")
     if args.json:

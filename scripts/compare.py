@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from nanochat.checkpoint import catalog, lineage
 from nanochat.checkpoint.checkpoint import Checkpoint
-from nanochat.common import provenance
+from nanochat.common import invocation, provenance
 from nanochat.common.errors import UserError, command
 from nanochat.common.files import base_dir, write_json
 from nanochat.common.flags import Parser
+from nanochat.common.invocation import Invocation
 from nanochat.common.runtime import Runtime, start_runtime
 from nanochat.engine import Engine
 from nanochat.evals import chat, chat_evaluation, cost, evaluated_model, evaluation, samples, sandbox, store, support
@@ -24,7 +25,7 @@ from nanochat.evals.chat_evaluation import ChatSettings
 from nanochat.evals.evaluation import Evaluation
 from nanochat.evals.results import BaseResult, ChatResult
 from nanochat.evals.settings import EvalSettings, add_flags
-from nanochat.report import chat_table, comparison, html_report, overfitting, seeds
+from nanochat.report import chat_table, comparison, html_report, overfitting, portable, seeds
 from nanochat.report.table import Table
 from tasks import graded
 
@@ -129,7 +130,9 @@ def evaluate_base(
 
 def output_stem(args: argparse.Namespace) -> str:
     """The path of the files that are written, without an ending."""
-    words = ["compare", *args.tags, *args.hf_path]
+    words = ["compare"]
+    for name in args.tags + args.hf_path:  # these files get passed on
+        words.append(portable.last_name(name) if portable.is_absolute(name) else name)
     if args.only:
         words.append(args.only)
     words += EvalSettings.from_flags(args).file_name_words()
@@ -154,15 +157,13 @@ def write_results(path: Path, names: list[str], base: BaseResults, chats: dict[s
     write_json(path, results)
 
 
-def write_report(
-    path: Path, models: list[Checkpoint], base: BaseResults, table: Table | None, runtime: Runtime
-) -> None:
+def write_report(path: Path, models: list[Checkpoint], base: BaseResults, asked: Invocation, runtime: Runtime) -> None:
     family = lineage.with_descendants(models)
     texts = {}
     for checkpoint in family:
         if support.can_run(checkpoint, "decoding", "the samples", was_named=False, runtime=runtime):
             texts[checkpoint.name] = samples.greedy(Engine.load(checkpoint, runtime))
-    contents = html_report.Contents(models, family, base.by_column, table, texts, provenance.describe(runtime))
+    contents = html_report.Contents(models, family, base.by_column, texts, provenance.describe(runtime), asked)
     if store.try_to_write(path, html_report.html(contents)):
         print(f"The report is {path}")
 
@@ -187,9 +188,8 @@ def main(argv: list[str] | None) -> None:
         return
 
     stem = output_stem(args)
-    table = comparison.make_table(base.by_column) if base.by_column else None
-    if table:
-        write_table(table, stem)
+    if base.by_column:
+        write_table(comparison.make_table(base.by_column), stem)
     seeds_table = seeds.make_table(base.by_column, seeds.origins(checkpoints.values()))
     if seeds_table:
         write_table(seeds_table, f"{stem}_seeds")
@@ -197,7 +197,8 @@ def main(argv: list[str] | None) -> None:
         write_table(chat_table.make_table(list(chats.items())), f"{stem}_chat")
     if args.json:
         write_results(Path(args.json), args.tags + args.hf_path, base, chats)
-    write_report(Path(f"{stem}.html"), list(checkpoints.values()), base, table, runtime)
+    asked = invocation.of_this_process(build_parser(), vars(args))
+    write_report(Path(f"{stem}.html"), list(checkpoints.values()), base, asked, runtime)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from nanochat.checkpoint import catalog
 from nanochat.checkpoint.checkpoint import SOURCES
+from nanochat.common import invocation
 from nanochat.common.errors import UserError, command
 from nanochat.common.files import write_json
 from nanochat.common.flags import Parser, natural, positive
 from nanochat.common.runtime import DEVICE_TYPES, start_runtime
 from nanochat.evals import decode_evaluation
 from nanochat.evals.decode_evaluation import DecodeSettings, DecodingOptions
+from nanochat.report import history
 from nanochat.report.decoding_table import exact_table, judged_table
 from tasks import graded
 
@@ -95,6 +97,7 @@ def main(argv: list[str] | None) -> None:
             runtime.print(note)
         checkpoints = {tag: catalog.find(tag, source=args.source) for tag in tags}
         results, notes = decode_evaluation.evaluate(checkpoints, questions, settings, runtime)
+    history.record_evaluation(invocation.of_this_process(build_parser(), vars(args)), list(checkpoints.values()))
 
     if args.judge:
         table = judged_table(results, args.judge)

@@ -12,7 +12,7 @@ import textwrap
 from dataclasses import fields
 from pathlib import Path
 
-from nanochat.common import provenance
+from nanochat.common import invocation, provenance
 from nanochat.common.configs import config_path
 from nanochat.common.errors import UserError, command
 from nanochat.common.files import write_json
@@ -22,6 +22,7 @@ from nanochat.common.runtime import Runtime
 from nanochat.pipeline import sweep, sweep_grid, sweep_plan, training_stages
 from nanochat.pipeline.request import SpeedrunRequest
 from nanochat.pipeline.sweep_plan import SweepPlan
+from nanochat.report import repeat
 from nanochat.report.study import Study
 from nanochat.report.sweep_report import SweepReport
 from nanochat.report.table import printable
@@ -109,7 +110,9 @@ def main(argv: list[str] | None) -> None:
     if study.runs:
         report = SweepReport.of(name, study, record["failed"])
         print_report(report)
-        print(f"\nThe report is {sweep.write_report(report, provenance.describe(Runtime()))}")
+        instructions = repeat.for_sweep([run.tag for run in study.runs], invocation.with_config(build_parser(), args))
+        path = sweep.write_report(report, provenance.describe(Runtime()), instructions)
+        print(f"\nThe report is {path}")
     if record["failed"]:
         raise UserError(
             f"{len(record['failed'])} of {len(plan.runs)} run(s) failed, and the causes are above. "

@@ -148,7 +148,8 @@ def _describe_test(
     """
     measure = "exactly right"
     if settings.judge:
-        weights = evaluated_model.identity(checkpoints[settings.judge])
-        measure = f"judged by {settings.judge} (weights {weights[:SHOWN_DIGITS]})"
+        judge = checkpoints[settings.judge]
+        weights = evaluated_model.identity(judge)
+        measure = f"judged by {judge.name} (weights {weights[:SHOWN_DIGITS]})"
     items = f"{n_items} {settings.items_name} items (contents {items_digest[:SHOWN_DIGITS]})"
     return f"{measure}, {items}, up to {settings.max_tokens} tokens, t {settings.temperature:g}, top-k {settings.top_k}"

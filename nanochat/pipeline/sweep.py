@@ -25,6 +25,7 @@ from nanochat.pipeline import budget, processes, sweep_plan
 from nanochat.pipeline.sweep_plan import PlannedRun, SweepPlan
 from nanochat.pipeline.sweep_processes import Ended, Lane, LoggedCommand, run_side_by_side, split_machine
 from nanochat.report import study
+from nanochat.report.repeat import Instructions
 from nanochat.report.scaling import Multiplier
 from nanochat.report.study import ScoredRun, Study
 from nanochat.report.sweep_report import SweepReport
@@ -245,7 +246,7 @@ def _typed(value: str) -> Any:
         return value
 
 
-def write_report(report: SweepReport, provenance: dict[str, str]) -> Path:
+def write_report(report: SweepReport, provenance: dict[str, str], instructions: Instructions) -> Path:
     """The page, its table and its plots. Returns the page's path."""
     folder = folder_of(report.name)
     for earlier in folder.glob("*.svg"):  # the sweep may have had other runs then
@@ -254,5 +255,5 @@ def write_report(report: SweepReport, provenance: dict[str, str]) -> Path:
         write_text(folder / f"{plot.name}.svg", plot.svg)
     write_text(folder / "table.csv", report.table.csv())
     write_text(folder / "table.md", report.table.markdown())
-    write_text(folder / "report.html", report.html(provenance))
+    write_text(folder / "report.html", report.html(provenance, instructions))
     return folder / "report.html"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nanochat.common.errors import UserError, suggest
 from nanochat.common.files import json_digest
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
+from nanochat.report import portable
 from nanochat.report.study import GridCell
 from nanochat.train.settings import HORIZONS, Settings, objective_options, objectives_with
 
@@ -94,7 +95,7 @@ def make_grid(name: str, entries: list[Entry], varied: Choices, seeds: list[int]
 
     def method_name(entry: Entry, flags: Flags) -> str:
         shown = [flag for flag in flags if flag != budget_flag and (flag in changing or flag in entry.own)]
-        return " ".join([entry.objective, *(f"{flag}={flags[flag]}" for flag in shown)])
+        return " ".join([entry.objective, *(f"{flag}={_public(flags[flag])}" for flag in shown)])
 
     runs = []
     for entry in entries:
@@ -140,9 +141,14 @@ def _check_flags(entries: list[Entry], varied: Choices) -> None:
             )
 
 
+def _public(value: str) -> str:
+    """Names and tags go into the report, where a whole path must not."""
+    return f"{portable.last_name(value)}-{json_digest(value)[:6]}" if portable.is_absolute(value) else value
+
+
 def _tag(name: str, objective: str, flags: Flags, seed: int) -> str:
     """It does not depend on the rest of the grid, so a sweep that gains values or seeds keeps its finished runs."""
-    words = [name, objective, *(f"{flag}-{flags[flag]}" for flag in sorted(flags))]
+    words = [name, objective, *(f"{flag}-{_public(flags[flag])}" for flag in sorted(flags))]
     stem = re.sub(r"[^\w.+-]", "-", "_".join(words))
     if len(stem) > LONGEST_TAG:
         stem = f"{stem[:LONGEST_TAG]}-{json_digest(stem)[:8]}"

@@ -6,12 +6,16 @@ figures and settings are left as they were.
 
 import base64
 import io
-import itertools
+import math
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from nanochat.report import dot_labels
+from nanochat.report.dot_labels import DotLabel
+from nanochat.report.looks import Look, Looks, in_order
 from nanochat.report.table import printable
 
 if TYPE_CHECKING:
@@ -19,12 +23,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-WIDTH = 5.6  # inches, as are all sizes here
-HEIGHT = 3.4
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's palette
-LINE_STYLES = ("-", "--", ":", "-.")  # for when the colours run out
+WIDTH = 4.4  # inches, as are all sizes here. Its text can still be read when a phone shrinks it.
+HEIGHT = 3.2
+LINE_CHARACTERS = 48  # of a title, or of a name in a legend
 BOUND_NOTE = " (an upper bound)"  # after the name of a series
-MARKERS = "os^Dv<>PX*"
 STYLE: dict[str, Any] = {
     "text.parse_math": False,  # a model's name may have dollar signs
     "svg.fonttype": "none",  # text is written as text, not as outlines
@@ -43,7 +45,7 @@ STYLE: dict[str, Any] = {
     "legend.frameon": False,
 }
 
-Legend = list[tuple["Artist", str]]  # what was drawn, and its name
+Legend = list[tuple["Artist | tuple[Artist, ...]", str]]  # what was drawn, and its name
 
 
 class Point(NamedTuple):
@@ -63,6 +65,7 @@ class Series(NamedTuple):
     name: str
     dots: list[Point]  # what was measured
     line: list[Point]  # their mean, or a fit to them
+    look: Look
 
 
 class Plot(NamedTuple):
@@ -74,14 +77,16 @@ class Plot(NamedTuple):
         return "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
 
 
-def curves(title: str, x_label: str, y_label: str, series: dict[str, list[Point]]) -> str:
+def curves(title: str, x_label: str, y_label: str, series: dict[str, list[Point]], looks: Looks | None = None) -> str:
     """A line through the points of each named series."""
+    looks = looks or in_order(series)
     with _new_axes(title, x_label, HEIGHT) as axes:
         legend: Legend = []
-        for index, (name, points) in enumerate(series.items()):
+        for name, points in series.items():
+            look = looks[name]
             xs = [point.x for point in points]
             ys = [point.y for point in points]
-            [line] = axes.plot(xs, ys, marker="o", color=_colour(index))
+            [line] = axes.plot(xs, ys, marker=look.marker, linestyle=look.line_style, color=look.colour)
             legend.append((line, name))
         axes.set_ylabel(y_label)
         axes.set_xlim(left=0)
@@ -94,14 +99,15 @@ def trends(title: str, x_label: str, y_label: str, series: list[Series]) -> str:
 
     with _new_axes(title, x_label, HEIGHT) as axes:
         legend: Legend = []
-        for index, each in enumerate(series):
-            colour = _colour(index)
-            style = LINE_STYLES[index // len(COLOURS) % len(LINE_STYLES)]
-            axes.plot([dot.x for dot in each.dots], [dot.y for dot in each.dots], "o", color=colour, alpha=0.5, mew=0)
+        for each in series:
+            look = each.look
+            xs = [dot.x for dot in each.dots]
+            ys = [dot.y for dot in each.dots]
+            [dots] = axes.plot(xs, ys, look.marker, color=look.colour, alpha=0.6, mew=0, markersize=5)
             xs = [point.x for point in each.line]
             ys = [point.y for point in each.line]
-            [line] = axes.plot(xs, ys, linestyle=style, color=colour)
-            legend.append((line, each.name))
+            [line] = axes.plot(xs, ys, linestyle=look.line_style, color=look.colour)
+            legend.append(((line, dots), each.name))
         axes.set_xscale("log")
         # The usual labels of this scale are mathematical text, which STYLE turns off.
         low, high = axes.get_xlim()
@@ -112,28 +118,35 @@ def trends(title: str, x_label: str, y_label: str, series: list[Series]) -> str:
         return _to_svg(axes, legend)
 
 
-def scatter(title: str, x_label: str, y_label: str, series: dict[str, list[Point]]) -> str:
-    """A colour for each named series, and a shape for each of its points, which the legend names by its label."""
+def scatter(title: str, x_label: str, y_label: str, series: dict[str, list[Point]], looks: Looks) -> str:
+    """Each point has its label beside it, and the legend names the series."""
     with _new_axes(title, x_label, HEIGHT) as axes:
         legend: Legend = []
-        for index, (name, points) in enumerate(series.items()):
-            for point, marker in zip(points, itertools.cycle(MARKERS)):
-                colour = _colour(index)
-                axes.errorbar(point.x, point.y, yerr=point.margin, fmt="none", color=colour)
-                [dot] = axes.plot(point.x, point.y, marker, markersize=6, color=colour, clip_on=False)
-                legend.append((dot, f"{name}, {point.label}"))
+        labels = []
+        for name, all_points in series.items():
+            look = looks[name]
+            points = [point for point in all_points if math.isfinite(point.x) and math.isfinite(point.y)]
+            xs = [point.x for point in points]
+            ys = [point.y for point in points]
+            axes.errorbar(xs, ys, yerr=[point.margin for point in points], fmt="none", color=look.colour)
+            [dots] = axes.plot(xs, ys, look.marker, markersize=6, color=look.colour, clip_on=False)
+            legend.append((dots, name))
+            labels += [DotLabel(point.x, point.y, printable(point.label), look.colour) for point in points]
         axes.update_datalim([(0, 0)])  # so that the space beyond the last points is in proportion
+        axes.margins(0.12)
         axes.set_ylabel(y_label)
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
+        dot_labels.draw(axes, labels)
         return _to_svg(axes, legend)
 
 
-def intervals(title: str, x_label: str, series: dict[str, dict[str, Interval]]) -> str:
+def intervals(title: str, x_label: str, series: dict[str, dict[str, Interval]], looks: Looks) -> str:
     """A forest plot: named rows from the top down, and in each row an interval for each series."""
     row_names = list(next(iter(series.values())))
     row_height = 0.16 + 0.09 * len(series)
     with _new_axes(title, x_label, height=0.8 + row_height * len(row_names)) as axes:
+        axes.figure.subplots_adjust(left=0.35)  # the rows' names need the room
         axes.axvline(0, color="#555555", linewidth=1)
         legend: Legend = []
         for index, (name, rows) in enumerate(series.items()):
@@ -141,8 +154,8 @@ def intervals(title: str, x_label: str, series: dict[str, dict[str, Interval]]) 
             heights = [row + offset for row in range(len(row_names))]
             values = [rows[row_name].value for row_name in row_names]
             margins = [rows[row_name].margin for row_name in row_names]
-            axes.errorbar(values, heights, xerr=margins, fmt="none", color=_colour(index))
-            [dots] = axes.plot(values, heights, "o", color=_colour(index))
+            axes.errorbar(values, heights, xerr=margins, fmt="none", color=looks[name].colour)
+            [dots] = axes.plot(values, heights, looks[name].marker, color=looks[name].colour)
             legend.append((dots, name))
         axes.set_yticks(range(len(row_names)), labels=[printable(row_name) for row_name in row_names])
         axes.set_ylim(len(row_names) - 0.5, -0.5)
@@ -150,8 +163,8 @@ def intervals(title: str, x_label: str, series: dict[str, dict[str, Interval]]) 
         return _to_svg(axes, legend)
 
 
-def _colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
+def _wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), LINE_CHARACTERS, break_on_hyphens=False)
 
 
 @contextmanager
@@ -164,7 +177,7 @@ def _new_axes(title: str, x_label: str, height: float) -> Iterator["Axes"]:
         # matplotlib only measures the text. The viewer draws it, with fonts that may have more characters.
         warnings.filterwarnings("ignore", message="Glyph .* missing from")
         axes = Figure(figsize=(WIDTH, height)).add_subplot()
-        axes.set_title(printable(title))
+        axes.set_title(_wrapped(title))
         axes.set_xlabel(x_label)
         yield axes
 
@@ -178,7 +191,7 @@ def _to_svg(axes: "Axes", legend: Legend) -> str:
     box = axes.legend(artists, [""] * len(legend), loc="upper left", bbox_to_anchor=below_x_label)
     # The names are set afterwards, because `axes.legend` may drop one that starts with an underscore.
     for text, (_, name) in zip(box.get_texts(), legend, strict=True):
-        text.set_text(printable(name))
+        text.set_text(_wrapped(name))
 
     output = io.StringIO()
     metadata = {"Title": axes.get_title(), "Date": None, "Creator": None, "Format": None, "Type": None}

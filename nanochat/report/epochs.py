@@ -8,6 +8,7 @@ import numpy as np
 from nanochat.common import units
 from nanochat.report import charts
 from nanochat.report.charts import Plot, Point, Series
+from nanochat.report.looks import Look
 from nanochat.report.study import Configuration, Method, Study
 
 
@@ -140,22 +141,25 @@ def _paragraph(reference: Method, method: Method) -> str:
 
 def plots(study: Study) -> list[Plot]:
     """Of a method with runs of several lengths, only the longest is shown as it trains."""
-    ends = [at_the_ends(method) for method in study.methods.values()]
+    ends = [(at_the_ends(method), study.look_of(method)) for method in study.methods.values()]
     during = []
     for method in study.methods.values():
         shown = method.configurations[-1:] if method.varies_length else method.configurations
-        during += [during_training(configuration) for configuration in shown]
+        for variant, configuration in enumerate(shown):
+            during.append((during_training(configuration), study.look_of(method)._replace(variant=variant)))
     return _plots("bpb-ends", "At the end of each run", ends) + _plots("bpb-epochs", "During training", during)
 
 
-def _plots(name: str, title: str, curves: list[EpochCurve | None]) -> list[Plot]:
+def _plots(name: str, title: str, curves: list[tuple[EpochCurve | None, Look]]) -> list[Plot]:
     """One for each amount of text, since an epoch of one is not an epoch of another."""
     by_amount: dict[int | None, list[Series]] = defaultdict(list)
-    for curve in filter(None, curves):
+    for curve, look in curves:
+        if curve is None:
+            continue
         label = curve.name + (charts.BOUND_NOTE if curve.is_bound else "")
         dots = [point for points in curve.by_seed for point in points]
         line = [Point(*pair) for pair in zip(curve.epochs, curve.bpb, strict=True)]
-        by_amount[curve.unique_tokens].append(Series(label, dots, line))
+        by_amount[curve.unique_tokens].append(Series(label, dots, line, look))
     result = []
     for amount, series in by_amount.items():
         full_title = f"{title}, on {units.count(amount)} unique tokens" if amount else title

@@ -1,6 +1,9 @@
 """What a newcomer needs to be told before a report or a model card makes sense."""
 
+from typing import NamedTuple
+
 from nanochat.objectives import OBJECTIVES
+from nanochat.report.looks import Look
 
 BPB = (
     "Bits per byte (bpb) is how many bits a model needs, on average, to predict one byte of text that it was not "
@@ -14,24 +17,39 @@ TERMS = {
     "Forward pass": "One run of the network. AR needs one for each token that it writes, and diffusion can do with "
     "fewer. A diffusion pass may cost more, so fewer passes need not mean less time.",
     "FLOPs": "The arithmetic that training took. Two methods have had the same budget only if these are equal.",
-    "Seed": "Decides a run's random numbers. Runs that differ only in their seed show how large a gap chance makes.",
+    "Seed": "Decides a run's random numbers. Runs that are alike but for their seed show how large a gap chance makes.",
+}
+SWEEP_TERMS = {
+    "Compute multiplier": "How many times another method's training FLOPs a method needs to reach the same bpb.",
+    "Epoch": "One reading of all the training text.",
 }
 
 
+class Method(NamedTuple):
+    name: str
+    explanation: str  # of how such a model writes
+
+
+AR = Method("autoregressive (AR)", "writes from left to right, one token in each run of its network (a forward pass)")
+DIFFUSION = Method("diffusion", "starts from noise, such as masks, and can fill in several tokens in one forward pass")
+BLOCK = Method("block diffusion", "writes block after block, and can fill in several of a block's tokens in one pass")
+
+
+class Introduction(NamedTuple):
+    """A line of the list that opens a report, and that is the key to its charts."""
+
+    name: str  # of a model, or of a sweep's method
+    look: Look
+    method: Method
+    detail: str = ""
+
+
+def method_of(objective: str) -> Method:
+    kind = OBJECTIVES[objective]
+    if not kind.causal:
+        return DIFFUSION
+    return BLOCK if kind.loss_is_bound else AR
+
+
 def is_autoregressive(objective: str) -> bool:
-    return OBJECTIVES[objective].causal and not OBJECTIVES[objective].loss_is_bound
-
-
-def method_name(objective: str) -> str:
-    if is_autoregressive(objective):
-        return "AR"
-    return "block diffusion" if OBJECTIVES[objective].causal else "diffusion"
-
-
-def explain(objective: str) -> str:
-    """How such a model writes."""
-    if is_autoregressive(objective):
-        return "It is autoregressive (AR): it writes from left to right, one token a forward pass."
-    if OBJECTIVES[objective].causal:
-        return "It is a block diffusion model: it writes block after block, and can fill in several tokens a pass."
-    return "It is a diffusion model: it starts from noise, such as masks, and can fill in several tokens a pass."
+    return method_of(objective) == AR

@@ -49,7 +49,7 @@ def speedrun_of(model: Checkpoint) -> Invocation | None:
 
 def _fingerprint(run_folder: Path) -> str | None:
     last = newest(run_folder)
-    return json_digest([last.name, last.meta]) if last else None
+    return json_digest([run_folder.name, last.meta]) if last else None
 
 
 def record_evaluation(invocation: Invocation, models: list[Checkpoint]) -> None:

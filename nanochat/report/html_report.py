@@ -9,18 +9,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nanochat.checkpoint.checkpoint import Checkpoint
+from nanochat.common.invocation import Invocation
 from nanochat.evals import evaluated_model, store
 from nanochat.evals.paired import Z_95
 from nanochat.evals.results import BaseResult, ChatResult, RecordedDecoding
 from nanochat.objectives import OBJECTIVES
-from nanochat.report import charts, chat_table, comparison, seeds, verdicts
+from nanochat.report import charts, chat_table, comparison, glossary, passes, portable, repeat, seeds, verdicts
 from nanochat.report.charts import Interval, Plot, Point
+from nanochat.report.glossary import Introduction
+from nanochat.report.looks import Look, Looks
+from nanochat.report.passes import DecodingByModel
 from nanochat.report.rendering import render
 from nanochat.report.table import Number, Row, Table
 from nanochat.report.validations import read_validations
 
 Provenance = Mapping[str, Any]  # as `provenance.describe` returns it
-DecodingByModel = dict[str, list[RecordedDecoding]]
+STAGES = {"base": "a base model", "sft": "a chat model", "rl": "a chat model after reinforcement learning"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,16 @@ class Contents:
     models: list[Checkpoint]  # those that the user named
     family: list[Checkpoint]  # the same, and the chat models made from them
     reports: dict[str, BaseResult]  # by column of the table
-    table: Table | None
     samples: dict[str, list[str]]  # by model
     provenance: Provenance  # of the comparison itself
+    invocation: Invocation  # likewise
 
 
 class DecodingTest(NamedTuple):
     """All the results of decode_eval on one set of questions or texts."""
 
+    name: str
+    sentences: list[str]  # on what diffusion gained
     plots: list[Plot]
     table: Table
 
@@ -56,29 +62,62 @@ def html(contents: Contents) -> str:
     for name, identity in identities.items():
         chat_columns += [(name, result) for result in store.recorded(identity, "chat")]
 
-    names = list(contents.reports) or [checkpoint.name for checkpoint in contents.models]
+    reports = _without_paths(contents.reports)
+    names = list(reports) or [checkpoint.name for checkpoint in contents.models]
+    introductions = _introductions(contents.family, reports)
+    model_looks = {each.name: each.look for each in introductions}
     origins = seeds.origins(contents.family)
-    sentences = verdicts.base_verdicts(contents.reports, origins)
+    sentences = verdicts.base_verdicts(reports, origins)
     sentences += verdicts.chat_verdicts(chat_columns, origins)
     return render(
         "report.html",
         title=f"Comparison of {', '.join(names)}",
+        introductions=introductions,
+        bpb=glossary.BPB,
+        terms=glossary.TERMS,
         verdicts=sentences,
-        validation_plots=_validation_plots(contents.models),
-        seeds_table=seeds.make_table(contents.reports, origins),
-        base_table=contents.table,
-        differences_plot=_differences_plot(contents.reports),
+        has_diffusion=not all(glossary.is_autoregressive(model.objective) for model in contents.family),
+        validation_plots=_validation_plots(contents.models, model_looks),
+        seeds_table=seeds.make_table(reports, origins),
+        base_table=comparison.make_table(reports) if reports else None,
+        differences_plot=_differences_plot(reports, model_looks),
         chat_table=chat_table.make_table(chat_columns) if chat_columns else None,
-        decoding_tests=_decoding_tests(identities),
+        decoding_tests=_decoding_tests(contents.family, identities, model_looks),
         samples=contents.samples,
         training_runs=[_training_run(checkpoint) for checkpoint in contents.family if "provenance" in checkpoint.meta],
+        instructions=repeat.for_comparison(contents.family, contents.invocation),
         provenance=contents.provenance,
     )
 
 
+def _without_paths(reports: dict[str, BaseResult]) -> dict[str, BaseResult]:
+    """A Hugging Face model's column is headed by its path, if it is a folder."""
+    renamed: dict[str, BaseResult] = {}
+    for name, result in reports.items():
+        short = portable.last_name(name) if portable.is_path(name) else name
+        is_taken = short != name and (short in reports or short in renamed)
+        renamed[f"{short} ({len(renamed) + 1})" if is_taken else short] = result
+    return renamed
+
+
+def _introductions(family: list[Checkpoint], reports: dict[str, BaseResult]) -> list[Introduction]:
+    """Of our models, and after them of those from Hugging Face."""
+    found: list[Introduction] = []
+    for model in family:
+        detail = STAGES[model.source]
+        if f"{model.name} causal" in reports:
+            detail += ", scored both as a denoiser of masks and as a causal model, which reads as AR does"
+        found.append(Introduction(model.name, Look(len(found)), glossary.method_of(model.objective), detail))
+    our_columns = {model.name + suffix for model in family for suffix in seeds.STREAM_SUFFIXES}
+    for name in reports:
+        if name not in our_columns:
+            found.append(Introduction(name, Look(len(found)), glossary.AR, "from Hugging Face"))
+    return found
+
+
 def _training_run(checkpoint: Checkpoint) -> TrainingRun:
     meta = checkpoint.meta
-    settings = {**meta["user_config"], "recipe": meta["recipe"]}
+    settings = {**portable.Inputs().settings(meta["user_config"]), "recipe": meta["recipe"]}
     seconds = meta["loop_state"]["total_training_time"]
     return TrainingRun(checkpoint.name, meta["provenance"], seconds, json.dumps(settings, indent=1))
 
@@ -86,10 +125,11 @@ def _training_run(checkpoint: Checkpoint) -> TrainingRun:
 # Validation during training
 
 
-def _validation_plots(models: list[Checkpoint]) -> list[Plot]:
+def _validation_plots(models: list[Checkpoint], model_looks: Looks) -> list[Plot]:
     """Validation bpb against tokens, and against FLOPs."""
     by_tokens = {}
     by_flops = {}
+    series_looks = {}
     for checkpoint in models:
         validations = read_validations(checkpoint)
         if not validations:
@@ -97,13 +137,15 @@ def _validation_plots(models: list[Checkpoint]) -> list[Plot]:
         name = checkpoint.name
         if OBJECTIVES[checkpoint.objective].loss_is_bound:
             name += charts.BOUND_NOTE
+        series_looks[name] = model_looks[checkpoint.name]
         by_tokens[name] = [Point(validation.tokens, validation.bpb) for validation in validations]
         by_flops[name] = [Point(validation.flops, validation.bpb) for validation in validations]
 
     plots = []
     for unit, series in [("tokens", by_tokens), ("FLOPs", by_flops)]:
         if series:
-            svg = charts.curves(f"Validation against {unit}", f"training {unit}", "bpb (lower is better)", series)
+            y_label = "bits per byte (lower is better)"
+            svg = charts.curves(f"Validation against {unit}", f"training {unit}", y_label, series, series_looks)
             plots.append(Plot(f"bpb-{unit}", svg))
     return plots
 
@@ -111,7 +153,7 @@ def _validation_plots(models: list[Checkpoint]) -> list[Plot]:
 # The tasks
 
 
-def _differences_plot(results: dict[str, BaseResult]) -> Plot | None:
+def _differences_plot(results: dict[str, BaseResult], model_looks: Looks) -> Plot | None:
     """Each model's paired difference from the first, on each task and on their mean."""
     cores = comparison.core_results(results)
     if len(cores) < 2:
@@ -123,21 +165,29 @@ def _differences_plot(results: dict[str, BaseResult]) -> Plot | None:
         differences = {label: task["difference"] for label, task in core["tasks"].items()}
         differences[core["name"]] = core["difference"]
         series[name] = {label: Interval(gap["value"], gap["margin"]) for label, gap in differences.items()}
-    x_label = "centred accuracy, with 95% intervals (right is better)"
-    return Plot("differences", charts.intervals(f"Each model minus {first}", x_label, series))
+    column_looks = {}
+    for name, look in model_looks.items():
+        column_looks |= {name: look, f"{name} denoiser": look, f"{name} causal": look._replace(variant=1)}
+    x_label = "centred accuracy, ± 95% (right is better)"
+    return Plot("differences", charts.intervals(f"Each model minus {first}", x_label, series, column_looks))
 
 
 # Quality against forward passes
 
 
-def _decoding_tests(identities: dict[str, str]) -> list[DecodingTest]:
-    """From the identity of each model's weights, by its name."""
+def _decoding_tests(family: list[Checkpoint], identities: dict[str, str], model_looks: Looks) -> list[DecodingTest]:
+    """`identities` has that of each model's weights, by its name."""
     by_test: dict[str, DecodingByModel] = {}
     for name, identity in identities.items():
         for result in store.recorded(identity, "decoding"):
             by_model = by_test.setdefault(result["test"], {})
             by_model.setdefault(name, []).append(result)
-    return [DecodingTest(_decoding_plots(models), _decoding_table(test, models)) for test, models in by_test.items()]
+    checkpoints = {model.name: model for model in family}
+    tests = []
+    for test, models in by_test.items():
+        sentences = passes.sentences(models, checkpoints)
+        tests.append(DecodingTest(test, sentences, _decoding_plots(models, model_looks), _decoding_table(test, models)))
+    return tests
 
 
 def _is_judged(models: DecodingByModel) -> bool:
@@ -161,7 +211,7 @@ def _speed_label(result: RecordedDecoding, with_batch_size: bool) -> str:
     return ", ".join(parts)
 
 
-def _decoding_plots(models: DecodingByModel) -> list[Plot]:
+def _decoding_plots(models: DecodingByModel, model_looks: Looks) -> list[Plot]:
     """Quality against forward passes, and against speed. A model that wrote no token at all has neither."""
     written = {name: [each for each in results if each["tokens_a_pass"] > 0] for name, results in models.items()}
     batch_sizes = {result["batch_size"] for results in written.values() for result in results}
@@ -177,9 +227,10 @@ def _decoding_plots(models: DecodingByModel) -> list[Plot]:
         ]
     quality = "perplexity (lower is better)" if _is_judged(models) else "fraction exactly right"
     speed = "tokens a second" if batches_differ else f"tokens a second, {min(batch_sizes)} text(s) at once"
+    cost = "forward passes a token (fewer is better)"
     return [
-        Plot("decoding", charts.scatter("Quality against passes", "forward passes a token", quality, by_passes)),
-        Plot("decoding-speed", charts.scatter("Quality against speed", speed, quality, by_speed)),
+        Plot("decoding", charts.scatter("Quality against passes", cost, quality, by_passes, model_looks)),
+        Plot("decoding-speed", charts.scatter("Quality against speed", speed, quality, by_speed, model_looks)),
     ]
 
 

@@ -16,7 +16,7 @@ def model_card(checkpoint: Checkpoint) -> str:
         "model_card.md",
         metadata=_hub_metadata(checkpoint),
         commit=None if commit == provenance.NO_COMMIT else commit,
-        explanation=glossary.explain(checkpoint.objective),
+        method=glossary.method_of(checkpoint.objective),
         bpb_definition=glossary.BPB,
         has_bpb=any("bpb" in result for result in store.recorded(evaluated_model.identity(checkpoint), "base")),
         checkpoint=checkpoint,

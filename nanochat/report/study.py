@@ -15,7 +15,8 @@ import numpy as np
 from nanochat.evals.bpb import PositionBits
 from nanochat.evals.paired import Z_95, Difference
 from nanochat.evals.results import BaseResult
-from nanochat.report import scaling, spread
+from nanochat.report import looks, scaling, spread
+from nanochat.report.looks import Look
 from nanochat.report.scaling import Curve, Multiplier, Observation
 from nanochat.report.validations import Validation
 from nanochat.train.settings import HORIZONS
@@ -169,6 +170,10 @@ class Study:
     @property
     def configurations(self) -> list[Configuration]:
         return [configuration for method in self.methods.values() for configuration in method.configurations]
+
+    def look_of(self, method: Method) -> Look:
+        """The same in every chart."""
+        return looks.in_order(self.methods)[method.name]
 
     @property
     def repeats_text(self) -> bool:

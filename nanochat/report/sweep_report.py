@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from nanochat.evals.paired import Difference
-from nanochat.report import charts, epochs, scaling, spread
+from nanochat.report import charts, epochs, glossary, scaling, spread
 from nanochat.report.charts import Plot, Point, Series
 from nanochat.report.comparison import NOT_MEASURED
+from nanochat.report.glossary import Introduction
+from nanochat.report.looks import Look
 from nanochat.report.rendering import render
+from nanochat.report.repeat import Instructions
 from nanochat.report.scaling import Multiplier
 from nanochat.report.spread import mean_cell, range_cell
 from nanochat.report.study import (
@@ -37,6 +40,7 @@ class SweepReport:
     findings: dict[str, list[str]]  # paragraphs, under their headings
     plots: list[Plot]
     runs_table: Table
+    methods: list[Introduction]
 
     @classmethod
     def of(cls, name: str, study: Study, failures: Sequence[str]) -> "SweepReport":
@@ -49,10 +53,26 @@ class SweepReport:
         }
         plots = flops_plots(study) + (epochs.plots(study) if study.repeats_text else [])
         findings = {heading: paragraphs for heading, paragraphs in findings.items() if paragraphs}
-        return cls(name, make_table(study), findings, plots, runs_table(study))
+        return cls(name, make_table(study), findings, plots, runs_table(study), introductions(study))
 
-    def html(self, provenance: Mapping[str, Any]) -> str:
-        return render("sweep.html", title=f"Sweep {self.name}", report=self, provenance=provenance)
+    def html(self, provenance: Mapping[str, Any], instructions: Instructions) -> str:
+        return render(
+            "sweep.html",
+            title=f"Sweep {self.name}",
+            report=self,
+            bpb=glossary.BPB,
+            terms=glossary.TERMS | glossary.SWEEP_TERMS,
+            instructions=instructions,
+            provenance=provenance,
+        )
+
+
+def introductions(study: Study) -> list[Introduction]:
+    found = []
+    for method in study.methods.values():
+        objective = method.configurations[0].runs[0].result["objective"]
+        found.append(Introduction(method.name, study.look_of(method), glossary.method_of(objective)))
+    return found
 
 
 # The tables
@@ -243,7 +263,7 @@ def flops_plots(study: Study) -> list[Plot]:
         return []
     plots = []
     for measure in (*LOSSES, CORE):
-        series = [_series(method, measure) for method in study.methods.values()]
+        series = [_series(method, measure, study.look_of(method)) for method in study.methods.values()]
         if not any(each.dots for each in series):
             continue
         title = _core_name(study) if measure is CORE else measure.title
@@ -253,7 +273,7 @@ def flops_plots(study: Study) -> list[Plot]:
     return plots
 
 
-def _series(method: Method, measure: Measure) -> Series:
+def _series(method: Method, measure: Measure, look: Look) -> Series:
     dots = [Point(*each) for observations in method.observations(measure).values() for each in observations]
     is_bound = measure is VALIDATION and method.configurations[0].is_bound
     name = method.name + (charts.BOUND_NOTE if is_bound else "")
@@ -264,4 +284,4 @@ def _series(method: Method, measure: Measure) -> Series:
     else:
         scored = [each for each in method.configurations if each.scores(measure)]
         line = [Point(each.flops, float(np.mean(each.scores(measure)))) for each in scored]
-    return Series(name, dots, line)
+    return Series(name, dots, line, look)

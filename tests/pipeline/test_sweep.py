@@ -32,6 +32,8 @@ def test_one_configuration_under_two_names_finds_no_winner_and_a_failed_run_stop
         assert "cannot be told apart" in text and "2 seeds each" in text
         assert "is ahead" not in text
     assert record["failed"][0] in page
+    assert "nanochat sweep --config=few.toml" in page and "autoregressive (AR)" in page
+    assert str(config.parent) not in page
 
 
 def test_a_sweep_that_is_killed_and_run_again_ends_with_the_same_results(small, config, tmp_path, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import numpy as np
 from pytest import approx
 
 from nanochat.evals.bundle import CoreTask
-from nanochat.report import chat_table, comparison, decoding_table, html_report, verdicts
+from nanochat.report import chat_table, comparison, decoding_table, html_report, looks, verdicts
 
 
 def bpb(chain):
@@ -84,7 +84,8 @@ def test_a_model_without_scoring_keeps_its_column_and_its_report(tmp_path):
     assert rows["tasks won"] == ["", "n/a", "0", "1", ""]
 
     provenance = dict.fromkeys(["command", "hardware", "dtype", "torch", "commit"], "")
-    page = html_report.html(html_report.Contents([], [], results, table, {"unscored": []}, provenance))
+    asked = {"command": "compare", "arguments": {}}
+    page = html_report.html(html_report.Contents([], [], results, {"unscored": []}, provenance, asked))
     [verdict] = re.findall("<li>(.*?)</li>", page)
     assert verdict.startswith("On the tasks (CORE), a and b")
     assert "Each model minus a" in page
@@ -147,7 +148,7 @@ def test_only_a_model_with_a_draft_head_has_a_figure_at_one_pass_a_block():
 def test_the_plot_of_speed_has_each_entropy_and_does_not_hide_unlike_batches():
     judged = {"perplexity": 9.0, "perplexity_standard_error": 0.5, "entropy": 3.0, "way": "default"}
     result = judged | {"tokens_a_pass": 2.0, "tokens_a_second": 30.0, "batch_size": 1}
-    _, alike = html_report._decoding_plots({"a": [result]})
-    assert "a, default, entropy 3.00<" in alike.svg and "1 text(s) at once" in alike.svg
-    _, unlike = html_report._decoding_plots({"a": [result], "b": [result | {"batch_size": 32}]})
-    assert "b, default, entropy 3.00, 32 at once" in unlike.svg
+    _, alike = html_report._decoding_plots({"a": [result]}, looks.in_order("ab"))
+    assert ">default, entropy 3.00<" in alike.svg and "1 text(s) at once" in alike.svg
+    _, unlike = html_report._decoding_plots({"a": [result], "b": [result | {"batch_size": 32}]}, looks.in_order("ab"))
+    assert ">default, entropy 3.00, 32 at once" in unlike.svg

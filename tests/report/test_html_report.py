@@ -11,7 +11,10 @@ from nanochat.checkpoint import catalog
 from scripts import chat_eval, compare, decode_eval
 
 HEADINGS = [
+    "The models",
     "Which model won",
+    "What diffusion gained in passes",
+    "What the terms mean",
     "Validation during training",
     "The table",
     "Chat",
@@ -37,7 +40,11 @@ def test_the_report_has_every_part_and_keeps_text_as_text(chatty):
     [path] = (chatty / "base_eval").glob("*.html")
     page = path.read_text()
     assert re.findall("<h2>(.*?)</h2>", page) == HEADINGS
-    assert "sft/block-d2" in page
+    assert "<strong>&lt;b&gt;</strong>: autoregressive (AR), a base model" in page
+    assert "<strong>sft/block-d2</strong>: block diffusion, a chat model" in page
+    assert "With steps=2, sft/block-d2 wrote" in page or "With mode=causal, sft/block-d2 wrote" in page
+    assert "Bits per byte (bpb) is" in page
+    assert str(chatty) not in page
     assert "<script" not in page and "&lt;script&gt;" in page
     assert "<b>" not in page
 

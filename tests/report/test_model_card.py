@@ -33,4 +33,4 @@ def test_the_hub_reads_the_metadata_and_finds_no_claim_that_only_the_author_can_
         "tags": ["nanochat", "diffusion-lm", "conversational"],
     }
     assert "bash install.sh" in card.text
-    assert "It is a diffusion model" in card.text
+    assert "Its method is diffusion" in card.text

@@ -10,6 +10,7 @@ from nanochat.evals.bpb import PositionBits
 from nanochat.report import epochs
 from nanochat.report.charts import Point
 from nanochat.report.epochs import EpochCurve
+from nanochat.report.repeat import Instructions
 from nanochat.report.study import GridCell, ScoredRun, Study
 from nanochat.report.sweep_report import SweepReport
 from nanochat.report.validations import Validation
@@ -27,7 +28,12 @@ def scored_run(method, seed, bpb, flops=1e12, budget="", rows="same", item_noise
         seed=seed,
         steps=10,
         flops=flops,
-        result={"step": 10, "bpb": figures, "core": {"name": "CORE", "score": 3 - bpb}},
+        result={
+            "objective": "ar" if method == "ar" else "diffusion",
+            "step": 10,
+            "bpb": figures,
+            "core": {"name": "CORE", "score": 3 - bpb},
+        },
         positions=PositionBits(bits.tolist(), [1] * 100),
         validations=[Validation(0, 0, epoch, figure) for epoch, figure in enumerate(curve, 1)],
         epochs=len(curve),
@@ -72,7 +78,7 @@ def test_the_report_has_each_multiplier_and_says_how_far_to_trust_it():
     assert len(report.table.rows) == 12
     assert max(map(len, report.table.text().splitlines())) <= 120
     assert [plot.name for plot in report.plots] == ["bpb-flops", "val-bpb-flops", "core-flops"]
-    assert report.html(SETUP).count("<svg") == 3
+    assert report.html(SETUP, Instructions("", {}, [])).count("<svg") == 3
 
 
 def test_a_seed_that_lacks_a_budget_has_no_curve():
