@@ -40,7 +40,16 @@ PUBLIC_KEYS: Final = (
     "total_batch_size",
     "device_batch_size",
 )
-PUBLIC_SETTINGS = ("aspect_ratio", "max_seq_len", "embedding_lr", "unembedding_lr", "matrix_lr", "sample_prompts")
+PUBLIC_SETTINGS = (
+    "aspect_ratio",
+    "max_seq_len",
+    "embedding_lr",
+    "unembedding_lr",
+    "matrix_lr",
+    "sample_prompts",
+    "description",
+    "infill_example",
+)
 
 
 @dataclass(frozen=True)
