@@ -3,8 +3,10 @@
 Heads are 128 wide, as in every preset for a card: the kernels are compiled for each width apart.
 """
 
+import asyncio
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from helpers import CPU, one_step, torchrun
 
 from nanochat.common import runtime
 from nanochat.common.runtime import Runtime
+from nanochat.engine import Engine
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.scoring import Scoring, Span
 from nanochat.inference.sequence import GenerationRequest
@@ -21,6 +24,9 @@ from nanochat.model.gpt import GPT
 from nanochat.objectives import OBJECTIVES
 from nanochat.objectives.language_model import LanguageModel
 from nanochat.objectives.noise import Noise
+from nanochat.serve.memory import default_budget
+from nanochat.serve.scheduler import Scheduler
+from nanochat.serve.worker import Worker
 from nanochat.train.optimizer import LearningRates, Optimizer, Schedule
 from nanochat.train.step import LossScale, StepResult
 
@@ -171,6 +177,25 @@ def test_decoding_follows_the_cpu(name):
     on_cpu = wide_model(name, CPU, 256).generate(requests)
     on_cuda = wide_model(name, Runtime(CUDA), 256).generate(requests)
     assert [update.tokens for update in on_cuda] == [update.tokens for update in on_cpu]
+
+
+def test_the_servers_batches_give_the_tokens_of_lone_requests(name):
+    model = wide_model(name, Runtime(CUDA), 256)
+    device = model.network.lm_head.weight.device
+    engine = Engine(name, model, tokenizer=None, is_chat=False)
+    scheduler = Scheduler([Worker(0, device, {name: engine}, max_batch=3, max_bytes=default_budget(device))], 8)
+    sampling = replace(engine.sampling(), logprobs=2)
+    requests = [
+        GenerationRequest(ROWS[0, :length].tolist(), 5 + length % 13, replace(sampling, seed=length))
+        for length in (3, 100, 245, 9, 200, 30)
+    ]
+
+    async def ask():
+        frames = scheduler.submit(name, requests, asyncio.Event().wait)
+        return {frame.update.row: frame.update.tokens async for frame in frames}
+
+    served = asyncio.run(ask())
+    assert served == {row: model.generate([request])[0].tokens for row, request in enumerate(requests)}
 
 
 if __name__ == "__main__":
