@@ -5,6 +5,7 @@ import errno
 import functools
 import io
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -77,6 +78,10 @@ def command(main: Main) -> Callable[..., None]:
         _tolerate_any_encoding()
         try:
             main(argv)
+            sys.stdout.flush()
+        except BrokenPipeError:  # whatever read the output has had enough, as `head` does
+            sys.stdout = None  # or Python would try to flush it again as it exits
+            sys.exit(128 + signal.SIGPIPE)
         except (UserError, OSError) as error:
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 # Usually every rank meets the same mistake. Rank 0 reports it, and torchrun then stops the others.

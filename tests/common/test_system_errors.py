@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import subprocess
 import sys
 
 import pytest
@@ -23,6 +24,17 @@ def test_a_failed_write_gives_the_cause_the_file_and_a_cure(tmp_path, number, cu
     with pytest.raises(SystemExit, match=cure) as stop:
         main([])
     assert stop.value.code.startswith(f"error: {os.strerror(number)}: {tmp_path / 'result.json'}. ")
+
+
+def test_a_reader_that_leaves_early_is_no_error():
+    program = "from nanochat.common.errors import command; command(lambda argv: print(input()))()"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+        process.stdout.close()
+        process.stdin.write(b"text\n")
+        process.stdin.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141
 
 
 def test_a_folder_in_a_files_place_is_named_and_the_temporary_file_is_not(tmp_path):
