@@ -115,8 +115,9 @@ class KVCache:
         sources = [rows[target] for target in targets]
         if sources:
             length = max(len(self.cached[row]) for row in sources)
+            to_rows, from_rows = to_device(torch.tensor([targets, sources]), self.network.device)
             for layer in self.store:  # one at a time, since the rows are copied on the way
-                layer[:, targets, :, :length] = layer[:, sources, :, :length]
+                layer[:, to_rows, :, :length] = layer[:, from_rows, :, :length]
         self.cached = [self.cached[row] for row in rows]
 
     def add_rows(self, prompts: list[list[int]]) -> None:
