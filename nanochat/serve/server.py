@@ -87,9 +87,12 @@ def listen(host: str, port: int) -> socket.socket:
     """The socket is opened here and not by uvicorn, so that its address is known even when the port is 0."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {host}, port {port} ({error}). Choose another --port.") from error
+    # Connections inherit this. Without it, a body waits 40 ms for the client to acknowledge the headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def url(host: str, listener: socket.socket) -> str:
