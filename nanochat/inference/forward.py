@@ -20,6 +20,7 @@ from nanochat.model.graphs import Graphs, bucket
 
 LARGEST_GRAPH = 2048  # tokens; a larger pass keeps the device busy without a CUDA graph
 GRAPH_LENGTH_STEP = 128  # a graphed pass's rows are padded to a multiple of this, so that there are few shapes
+SPARE_SLOTS = 2**15  # rows times capacity, beyond which a new KV cache has no room that is not needed
 SMALL_NETWORK = 10_000_000  # weights. Up to here, a CPU spends a pass on calls more than on arithmetic.
 
 
@@ -43,7 +44,7 @@ class CachedForward:
         self.network = network
         self.lookahead = lookahead
         self.cache: KVCache | None = None
-        self.max_slots = math.inf  # rows times capacity, beyond which the cache keeps no room that is not needed
+        self.max_slots: float = SPARE_SLOTS  # a server sets it from its budget
         self.owners: list[SequenceState] = []  # of the cache's rows
         self.drafter = Drafter(network)
 
