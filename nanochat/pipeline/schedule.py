@@ -129,18 +129,7 @@ def _notes(setup: SpeedrunSetup) -> list[str]:
     for table in ("compare", "chat_sft", "chat_rl", "chat_eval"):
         if setup.machine.kind != "cpu" and setup.parse(table, request.config_flags(table)).device_type == "cpu":
             notes.append(f"[{table}] keeps to the CPU, and will take far longer than this budget says.")
-    return notes + _earlier_rl_runs(setup) + _unheeded_assignments(setup)
-
-
-def _earlier_rl_runs(setup: SpeedrunSetup) -> list[str]:
-    if not (setup.request.rl and sft_stages.uses_demo_chat(setup)):
-        return []
-    return [
-        f"{saved.name} began under an earlier release, and keeps its settings and its questions. Those are sums alone, "
-        f"which can spoil its other answers. To train it on all kinds, move {saved.folder} away."
-        for saved in map(chat_stages.run_on_sums_alone, setup.models)
-        if saved
-    ]
+    return notes + _unheeded_assignments(setup)
 
 
 def _unheeded_assignments(setup: SpeedrunSetup) -> list[str]:

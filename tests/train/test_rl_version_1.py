@@ -3,15 +3,14 @@
 import json
 
 import pytest
-from helpers import CPU, launching_only, read_json
+from helpers import CPU, read_json
 
 from nanochat.calculator import answer_call
 from nanochat.checkpoint import catalog
 from nanochat.common.files import write_jsonl
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import chat
-from nanochat.pipeline import processes
-from scripts import chat_rl, speedrun
+from scripts import chat_rl
 from tasks import graded
 
 
@@ -65,20 +64,3 @@ def test_a_run_resumes_under_the_rules_that_it_began_with(chatty, tmp_path, monk
     assert trainer.stage.train_task.check("#### 1. Mix it", "#### 1") == (version == 1)
     assert ("earlier release" in capsys.readouterr().out) == (version == 1)
     assert catalog.find("rl/d2").meta["reader_version"] == version
-
-
-def test_the_speedrun_takes_up_the_demos_earlier_rl_run(config, base, monkeypatch, capsys):
-    monkeypatch.setattr(processes, "launch", launching_only("tok_train", "base_train", "chat_sft"))
-    flags = [str(config), "--objectives=ar", "--rl", "--set=chat_rl.num-iterations=1", "--set=chat_rl.num-samples=2"]
-    speedrun.main(flags)
-    files = [f"--data={base / 'demo_chat/sums_train.jsonl'}", f"--val-data={base / 'demo_chat/sums_tuning.jsonl'}"]
-    earlier = ["--num-epochs=2", "--max-new-tokens=2", "--no-calculator"]
-    chat_rl.main([*files, *earlier, "--num-iterations=1", "--num-samples=2", "--eval-every=-1"])
-    capsys.readouterr()
-
-    speedrun.main([*flags, "--dry-run"])
-    plan = capsys.readouterr().out
-    assert "by RL: 1 steps (done already)" in plan
-    assert "rl/d2 began under an earlier release" in plan
-    with pytest.raises(SystemExit, match="holds another run"):
-        speedrun.main([*flags, "--dry-run", "--set=chat_rl.temperature=2"])
