@@ -87,11 +87,12 @@ FOLLOW_UPS = {  # about whoever was just spoken of
 PORTRAITS = ("Tell me about {name}.", "Who is {name}?", "What do you know about {name}?", "Describe {name}.")
 STORY_REQUESTS = ("Tell me a story about {name}.", "Write a story about {name}.", "What did {name} do one day?")
 WELCOME = f"Hello! Ask me about {CAST[0]} and her friends, or give me a sum."
+CAST_LIST = f"I know {', '.join(CAST[:-1])} and {CAST[-1]}."
 GREETINGS = (  # (what the user says, the reply)
     ("Hello!", WELCOME),
     ("Hi", WELCOME),
     ("Who are you?", WELCOME),
-    ("Who do you know?", f"I know {', '.join(CAST[:-1])} and {CAST[-1]}."),
+    ("Who do you know?", CAST_LIST),
     ("Thank you!", "You are welcome."),
 )
 # fmt: on
@@ -106,6 +107,7 @@ class Line(NamedTuple):
     held_out: bool
     topic: str = ""
     name: str = ""
+    wording: str = ""  # with its fields not filled in
 
 
 def lines() -> Iterator[Line]:
@@ -132,7 +134,8 @@ def _fact_lines(label: str, person: int, rotation: int) -> Iterator[Line]:
         first = 0 if kind == "question" else 1
         held_out = first + rotation % (len(wordings) - first)
         for index, wording in enumerate(wordings):
-            yield Line(kind, wording.format(name=name, value=value), answer, index == held_out, label, name)
+            text = wording.format(name=name, value=value)
+            yield Line(kind, text, answer, index == held_out, label, name, wording)
 
 
 def _sum_lines(a: int, b: int) -> Iterator[Line]:

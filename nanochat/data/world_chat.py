@@ -1,18 +1,21 @@
-"""Conversations in the demo's world, and questions that none of them asks."""
+"""Conversations in the demo's world, and questions that none of them asks.
 
+A question is held out together with the wordings that are close to it, however they are typed.
+"""
+
+import functools
 import itertools
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from nanochat.common.files import write_jsonl
-from nanochat.data import world
+from nanochat.data import world, world_arithmetic, world_typing, world_unknown, world_wordings
 from nanochat.data.conversation import Message, with_calls
 
-OPERANDS = range(20, 100)  # for the calculator
-SIGNS = {"+": "plus", "-": "minus", "*": "times"}
-CALCULATIONS = ("What is {a} {sign} {b}?", "What is {a} {word} {b}?", "Work out {a} {word} {b}.")
+SHORT_SUM_QUESTIONS = ("{a} + {b}", "{a} + {b} = ?", "{a} plus {b}", "How much is {a} + {b}?", "Calculate {a} + {b}.")
 NEW_SUM_QUESTIONS = (
     "Work out {a} plus {b}.",
     "Work out {a} + {b}.",
@@ -25,22 +28,29 @@ NEW_SUM_QUESTIONS = (
 )
 # How often each kind of talk is drawn for a conversation.
 WEIGHTS = {
-    "fact": 3,
-    "reversed fact": 3,
-    "small sum": 4,
-    "long reply": 2,
-    "second turn": 4,
-    "calculator": 5,
+    "fact": 12,
+    "reversed fact": 12,
+    "small sum": 8,
+    "long reply": 3,
+    "second turn": 7,
+    "calculator": 15,
+    "unknown": 13,
     "story": 2,
-    "greeting": 1,
+    "small talk": 6,
 }
+CAST_KINDS = ("fact", "reversed fact", "long reply", "second turn")
+UNTESTED = ("story", "small talk")  # they have no one right reply, or no question that could be held out
+TIDY_SHARE = 0.2  # of the questions in training, which are spelled as in the pretraining text
+LOOSE_SHARE = 0.3  # of the questions for a fact, which follow no wording
 QUESTIONS_PER_KIND = 96  # at most, for tuning and testing together
 VALIDATION_CONVERSATIONS = 1000
 REVIEWS_PER_KIND = 96  # among the questions for RL
 
+WordsByReply = defaultdict[str, list[list[str]]]
+
 
 class Talk(NamedTuple):
-    kind: str  # one of WEIGHTS, or "sum" for RL
+    kind: str  # one of WEIGHTS; "as typed" or "later turn" in a test; or "sum" for RL
     turns: tuple[str, ...]  # question, reply, ...
     held_out: bool
 
@@ -48,115 +58,243 @@ class Talk(NamedTuple):
         roles = itertools.cycle(("user", "assistant"))
         return [{"role": role, "content": text} for role, text in zip(roles, self.turns, strict=False)]
 
-
-def talks() -> Iterator[Talk]:
-    """All that have one right reply. Those held out pair a known wording with a known fact, or have new operands."""
-    lines = list(world.lines())
-    yield from _single_questions(lines)
-    for person in range(len(world.CAST)):
-        yield from _portraits(person)
-        yield from _follow_ups(person, lines)
-    yield from _calculations()
+    def as_typed(self, rng: random.Random) -> "Talk":
+        turns = list(self.turns)
+        turns[::2] = [world_typing.as_typed(question, rng) for question in turns[::2]]
+        return self._replace(turns=tuple(turns))
 
 
-def _single_questions(lines: list[world.Line]) -> Iterator[Talk]:
-    for line in lines:
-        if line.kind == "sum question":
-            yield Talk("small sum", (line.text, line.answer), line.held_out)
-        elif line.kind == "question":
-            kind = "fact" if line.name in line.text else "reversed fact"
-            yield Talk(kind, (line.text, line.answer), line.held_out)
+class Question(NamedTuple):
+    """About one of the cast."""
+
+    wording: str
+    name: str
+    topic: str  # or "" for all of them
+    reply: str
+    held_out: bool
+
+    @property
+    def text(self) -> str:
+        return self.fill(self.wording)
+
+    def fill(self, wording: str, other: str = "") -> str:
+        value = world.TOPICS[self.topic].values[world.CAST.index(self.name)] if self.topic else ""
+        return wording.format(name=self.name, value=value, other=other)
+
+    def reworded(self, rng: random.Random) -> str:
+        other = rng.choice(world.TOPICS[self.topic].values) if self.topic else ""
+        return self.fill(world_wordings.reword(self.wording, rng), other)
 
 
-def _fact(person: int, label: str) -> str:
+@functools.cache
+def _cast_questions(kind: str, held_out: bool) -> list[Question]:
+    """Those held out pair a known wording with a known fact."""
+    by_kind: dict[str, list[Question]] = {each: [] for each in CAST_KINDS}
+    for line in world.lines():
+        if line.kind == "question":
+            question = Question(line.wording, line.name, line.topic, line.answer, line.held_out)
+            by_kind["fact" if line.name in line.text else "reversed fact"].append(question)
+    for name in world.CAST:
+        by_kind["long reply"] += _portraits(name)
+        by_kind["second turn"] += _follow_ups(name)
+    return [question for question in by_kind[kind] if question.held_out == held_out]
+
+
+def _fact(name: str, label: str) -> str:
     """In the wording that replies use."""
     topic = world.TOPICS[label]
-    return topic.forward[0].format(name=world.CAST[person], value=topic.values[person])
+    return topic.forward[0].format(name=name, value=topic.values[world.CAST.index(name)])
 
 
-def _portraits(person: int) -> Iterator[Talk]:
-    reply = " ".join(_fact(person, label) for label in world.TOPICS)
-    held_out = person % len(world.PORTRAITS)
+def _portrait(name: str) -> str:
+    return " ".join(_fact(name, label) for label in world.TOPICS)
+
+
+def _portraits(name: str) -> Iterator[Question]:
+    held_out = world.CAST.index(name) % len(world.PORTRAITS)
     for index, wording in enumerate(world.PORTRAITS):
-        yield Talk("long reply", (wording.format(name=world.CAST[person]), reply), index == held_out)
+        yield Question(wording, name, "", _portrait(name), index == held_out)
 
 
-def _follow_ups(person: int, lines: list[world.Line]) -> Iterator[Talk]:
-    """A question about someone, and then one on another topic that does not name them."""
-    name = world.CAST[person]
-    openers = [line for line in lines if line.kind == "question" and line.name == name and not line.held_out]
+def _follow_ups(name: str) -> Iterator[Question]:
+    """They do not name the person, who was just spoken of."""
     for topic_index, (label, wordings) in enumerate(world.FOLLOW_UPS.items()):
-        reply = _fact(person, label)
-        held_out = (person + topic_index) % len(wordings)
+        held_out = (world.CAST.index(name) + topic_index) % len(wordings)
         for index, wording in enumerate(wordings):
-            for opener in openers:
-                if opener.topic != label:
-                    yield Talk("second turn", (opener.text, opener.answer, wording, reply), index == held_out)
+            yield Question(wording, name, label, _fact(name, label), index == held_out)
 
 
-def _calculations() -> Iterator[Talk]:
-    for a, b in itertools.product(OPERANDS, OPERANDS):
-        results = {"+": a + b, "-": a - b, "*": a * b}
-        held_out = (a + 3 * b) % 10 == 0
-        for sign, word in SIGNS.items():
-            reply = f"<<{a}{sign}{b}={results[sign]}>> That makes {results[sign]}."
-            for wording in CALCULATIONS:
-                yield Talk("calculator", (wording.format(a=a, b=b, sign=sign, word=word), reply), held_out)
+@functools.cache
+def _openers(name: str, topic: str) -> list[Question]:
+    """The taught questions about this person that a follow-up on this topic can come after."""
+    kinds = ("fact", "reversed fact", "long reply")
+    taught = [question for kind in kinds for question in _cast_questions(kind, held_out=False)]
+    return [question for question in taught if question.name == name and question.topic != topic]
 
 
-def _taught_talks() -> dict[str, list[Talk]]:
-    """By kind: those that have one right reply, and are not held out."""
-    by_kind: dict[str, list[Talk]] = {}
-    for talk in talks():
-        if not talk.held_out:
-            by_kind.setdefault(talk.kind, []).append(talk)
-    return by_kind
+@functools.cache
+def _small_sums(held_out: bool) -> list[tuple[str, str]]:
+    """Each is a question and its reply."""
+    lines = [line for line in world.lines() if line.kind == "sum question" and line.held_out == held_out]
+    return [(line.text, line.answer) for line in lines]
 
 
-def _training_talks(rng: random.Random) -> dict[str, list[Talk]]:
-    """By kind: the talks that are not held out, and the stories and greetings, which no test asks for."""
-    by_kind = _taught_talks()
-    by_kind["story"] = []
-    for plot in world.plots():
-        if not plot.held_out:
-            request = rng.choice(world.STORY_REQUESTS).format(name=plot.hero)
-            by_kind["story"].append(Talk("story", (request, plot.tell()), held_out=False))
-    by_kind["greeting"] = [Talk("greeting", turns, held_out=False) for turns in world.GREETINGS]
-    return by_kind
+@functools.cache
+def _taught_plots() -> list[world.Plot]:
+    return [plot for plot in world.plots() if not plot.held_out]
+
+
+# Training
+
+
+def _draw_turns(kind: str, rng: random.Random) -> tuple[str, ...]:
+    """Of one talk that is not held out."""
+    if kind == "calculator":
+        return world_arithmetic.draw(rng, held_out=False)
+    if kind == "unknown":
+        return world_unknown.draw(rng, held_out=False), world_unknown.REPLY
+    if kind == "small sum":
+        return _draw_small_sum(rng)
+    if kind == "story":
+        return _draw_story(rng)
+    if kind == "small talk":
+        remarks = [(remark, reply) for reply, remarks in world_wordings.SMALL_TALK.items() for remark in remarks]
+        return rng.choice(remarks)
+    if kind == "second turn":
+        return _draw_two_turns(rng)
+    question = rng.choice(_cast_questions(kind, held_out=False))
+    if kind == "fact" and rng.random() < LOOSE_SHARE:
+        return question.fill(world_wordings.loose_question(question.topic, rng)), question.reply
+    if kind == "reversed fact" and rng.random() < LOOSE_SHARE:
+        return question.fill(world_wordings.loose_who_question(rng)), question.reply
+    return question.reworded(rng), question.reply
+
+
+def _draw_small_sum(rng: random.Random) -> tuple[str, str]:
+    a, b = rng.choices(world.DIGITS, k=2)
+    if rng.random() < 0.6 and _split_of_sum(a, b) == "train":  # RL is tested on short wordings of the other sums
+        return rng.choice(SHORT_SUM_QUESTIONS).format(a=a, b=b), f"{a} + {b} = {a + b}."
+    return rng.choice(_small_sums(held_out=False))
+
+
+def _draw_story(rng: random.Random) -> tuple[str, str]:
+    plot = rng.choice(_taught_plots())
+    if rng.random() < 0.2:
+        return rng.choice(world_wordings.ANY_STORY), plot.tell()
+    wording = world_wordings.reword(rng.choice(world.STORY_REQUESTS), rng)
+    return wording.format(name=plot.hero), plot.tell()
+
+
+def _draw_two_turns(rng: random.Random) -> tuple[str, ...]:
+    """The second question keeps the first one's person, or its topic."""
+    if rng.random() < 0.2:
+        opener = rng.choice(_cast_questions("fact", held_out=False) + _cast_questions("long reply", held_out=False))
+        name = rng.choice(world.CAST)
+        question = rng.choice(world_wordings.SAME_TOPIC).format(name=name)
+        reply = _fact(name, opener.topic) if opener.topic else _portrait(name)
+        return opener.reworded(rng), opener.reply, question, reply
+    follow_up = rng.choice(_cast_questions("second turn", held_out=False))
+    opener = rng.choice(_openers(follow_up.name, follow_up.topic))
+    question = follow_up.reworded(rng)
+    if rng.random() < LOOSE_SHARE:
+        question = world_wordings.loose_question(follow_up.topic, rng).format(name=rng.choice(world_wordings.PRONOUNS))
+    return opener.reworded(rng), opener.reply, question, follow_up.reply
+
+
+def _draw_talk(kind: str, rng: random.Random) -> Talk:
+    while True:
+        talk = Talk(kind, _draw_turns(kind, rng), held_out=False)
+        if rng.random() >= TIDY_SHARE:
+            talk = talk.as_typed(rng)
+        if not any(map(_is_given_away, talk.turns[::2], talk.turns[1::2])):
+            return talk
+
+
+def _is_given_away(question: str, reply: str) -> bool:
+    """Added words can make a held-out question by chance: "Can you tell me what about Zoe" holds one."""
+    held_out, close = _held_out_wordings()
+    words = world_typing.plain_words(question)
+    return words in close[reply] or any(_has_in_order(words, each) for each in held_out[reply])
+
+
+def _has_in_order(words: list[str], wanted: list[str]) -> bool:
+    rest = iter(words)
+    return all(word in rest for word in wanted)  # each search goes on from the last find
+
+
+@functools.cache
+def _held_out_wordings() -> tuple[WordsByReply, WordsByReply]:
+    """The held-out questions that training knows the replies to, and the wordings that are close to them."""
+    held_out: WordsByReply = defaultdict(list)
+    close: WordsByReply = defaultdict(list)
+    for text, reply in _small_sums(held_out=True):
+        held_out[reply].append(world_typing.plain_words(text))
+    for kind in CAST_KINDS:
+        for question in _cast_questions(kind, held_out=True):
+            held_out[question.reply].append(world_typing.plain_words(question.text))
+            for wording in world_wordings.close_to(question.wording):
+                close[question.reply].append(world_typing.plain_words(question.fill(wording)))
+    return held_out, close
+
+
+def _draw_talks(count: int, rng: random.Random) -> list[Talk]:
+    return [_draw_talk(kind, rng) for kind in rng.choices(list(WEIGHTS), weights=list(WEIGHTS.values()), k=count)]
 
 
 def conversations(count: int, seed: int) -> Iterator[list[Message]]:
     """For fine-tuning. Some join several talks, so that the model learns to answer the last question."""
     rng = random.Random(seed)
-    by_kind = _training_talks(rng)
     for _ in range(count):
-        [n_talks] = rng.choices([1, 2, 3], weights=[7, 2, 1])
-        messages = []
-        for kind in rng.choices(list(WEIGHTS), weights=list(WEIGHTS.values()), k=n_talks):
-            messages += rng.choice(by_kind[kind]).messages()
-        yield [with_calls(message) for message in messages]
+        [n_talks] = rng.choices([1, 2, 3], weights=[6, 2, 2])
+        yield [with_calls(message) for talk in _draw_talks(n_talks, rng) for message in talk.messages()]
+
+
+# Testing
+
+
+def _held_out_talks(rng: random.Random) -> dict[str, list[Talk]]:
+    """By kind, in tidy spelling. No question comes twice."""
+    turns: dict[str, list[tuple[str, ...]]] = {"small sum": list(_small_sums(held_out=True)), "second turn": []}
+    for kind in ("fact", "reversed fact", "long reply"):
+        turns[kind] = [(question.text, question.reply) for question in _cast_questions(kind, held_out=True)]
+    for follow_up in _cast_questions("second turn", held_out=True):
+        opener = rng.choice(_openers(follow_up.name, follow_up.topic))
+        turns["second turn"].append((opener.text, opener.reply, follow_up.text, follow_up.reply))
+    n_draws = 2 * QUESTIONS_PER_KIND  # enough, although some are the same
+    turns["calculator"] = [world_arithmetic.draw(rng, held_out=True) for _ in range(n_draws)]
+    turns["unknown"] = [(world_unknown.draw(rng, held_out=True), world_unknown.REPLY) for _ in range(n_draws)]
+    return {kind: [Talk(kind, each, held_out=True) for each in dict.fromkeys(turns[kind])] for kind in sorted(turns)}
+
+
+def _harder(talks: list[Talk], rng: random.Random) -> list[Talk]:
+    """Some of these questions again: as people type them, and after other talk."""
+    count = len(talks) // 4
+    harder = [talk.as_typed(rng)._replace(kind="as typed") for talk in rng.sample(talks, count)]
+    for talk in rng.sample(talks, count):
+        [earlier] = _draw_talks(1, rng)
+        harder.append(Talk("later turn", earlier.turns + talk.turns, held_out=True))
+    return harder
 
 
 def questions(seed: int) -> tuple[list[Talk], list[Talk]]:
     """Held-out questions: a quarter to choose settings on, and the others to report."""
-    rng = random.Random(seed)
+    rng = random.Random(f"questions {seed}")  # not the draws of the conversations with this seed
     tuning = []
     test = []
-    held_out = sorted(talk for talk in talks() if talk.held_out)
-    for _, group in itertools.groupby(held_out, key=lambda talk: talk.kind):
-        of_one_kind = list(group)
+    for of_one_kind in _held_out_talks(rng).values():
         rng.shuffle(of_one_kind)
-        # Talks that end with the same question and reply count as one.
-        by_ending = {talk.turns[-2:]: talk for talk in of_one_kind}
-        chosen = list(by_ending.values())[:QUESTIONS_PER_KIND]
+        chosen = of_one_kind[:QUESTIONS_PER_KIND]
         n_tuning = len(chosen) // 4
         tuning += chosen[:n_tuning]
         test += chosen[n_tuning:]
-    return tuning, test
+    return tuning + _harder(tuning, rng), test + _harder(test, rng)
+
+
+# RL
 
 
 def sums() -> dict[str, list[Talk]]:
-    """For RL, by split: one-digit sums, in wordings that fine-tuning has only for the calculator or not at all."""
+    """For RL, by split: one-digit sums. Fine-tuning has two of these wordings, and only for the sums to train on."""
     splits: dict[str, list[Talk]] = {"train": [], "tuning": [], "test": []}
     for a, b in itertools.product(world.DIGITS, world.DIGITS):
         split = _split_of_sum(a, b)
@@ -182,24 +320,25 @@ def rl_questions(seed: int) -> list[Talk]:
     """
     rng = random.Random(seed)
     chosen = sums()["train"]
-    for of_one_kind in _taught_talks().values():
-        chosen += rng.choices(of_one_kind, k=REVIEWS_PER_KIND)
+    for kind in WEIGHTS:
+        if kind not in UNTESTED:
+            chosen += [_draw_talk(kind, rng) for _ in range(REVIEWS_PER_KIND)]
     rng.shuffle(chosen)
     return chosen
 
 
-def count_rl_questions() -> int:
-    """Without making the tens of thousands of talks that they are drawn from."""
-    reviewed_kinds = WEIGHTS.keys() - {"story", "greeting"}  # which have no one right reply
-    return len(sums()["train"]) + REVIEWS_PER_KIND * len(reviewed_kinds)
+def _write_conversations(path: Path, count: int, seed: int) -> None:
+    write_jsonl(path, ({"messages": messages} for messages in conversations(count, seed)))
+
+
+def write_validation(path: Path, seed: int) -> None:
+    _write_conversations(path, VALIDATION_CONVERSATIONS, seed + 1)
 
 
 def write_files(folder: Path, count: int, seed: int) -> None:
     """`count` conversations to fine-tune on, some to validate on, the held-out questions, and the questions for RL."""
-    train = conversations(count, seed)
-    val = conversations(VALIDATION_CONVERSATIONS, seed + 1)
-    write_jsonl(folder / "train.jsonl", ({"messages": messages} for messages in train))
-    write_jsonl(folder / "val.jsonl", ({"messages": messages} for messages in val))
+    _write_conversations(folder / "train.jsonl", count, seed)
+    write_validation(folder / "val.jsonl", seed)
     tuning, test = questions(seed)
     write_jsonl(folder / "tuning.jsonl", ({"kind": talk.kind, "messages": talk.messages()} for talk in tuning))
     write_jsonl(folder / "test.jsonl", ({"kind": talk.kind, "messages": talk.messages()} for talk in test))

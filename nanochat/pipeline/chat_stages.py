@@ -3,18 +3,15 @@
 import math
 from argparse import Namespace
 from dataclasses import replace
-from pathlib import Path
 
 from nanochat import options as decoding_options
-from nanochat.checkpoint import checkpoint
-from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.common.errors import UserError
 from nanochat.data import world_chat
 from nanochat.engine import make_sampling
 from nanochat.evals import chat
 from nanochat.objectives import OBJECTIVES
 from nanochat.pipeline import base_stages, costs, sft_stages, sizes, training_stages
-from nanochat.pipeline.input_stages import demo_chat_dir
+from nanochat.pipeline.input_stages import WORLD_SEED, demo_chat_dir
 from nanochat.pipeline.request import speedrun_advice
 from nanochat.pipeline.setup import PlannedModel, SpeedrunSetup, training_flags
 from nanochat.pipeline.sizes import CHAT_SETS, ChatSize
@@ -23,11 +20,12 @@ from nanochat.train import reinforcement
 from nanochat.train.chat_settings import RlSettings
 
 WAYS = ("default", "steps=2", "order=left-to-right", "mode=causal", "mode=speculative", "mode=parallel")
-DEMO_QUESTIONS = 260  # about, in each of its files of questions
+DEMO_QUESTIONS = 500  # about, of all kinds
+DEMO_SUMS = 160  # at most, in a file that RL is tested on
+DEMO_QUESTION_BYTES = 80  # with its reply
 DEMO_REPLY_TOKENS = 16
 REHEARSED_REPLY_TOKENS = 64
 REHEARSED_RL_STEPS = 2
-SUMS_FILE = "sums_train.jsonl"  # the demo's new sums, without the questions that RL reviews
 
 
 def quiz_stage(setup: SpeedrunSetup, source: str) -> Stage:
@@ -118,7 +116,7 @@ def _chat_eval_stage(setup: SpeedrunSetup, model: PlannedModel, name: str, flags
 def _chat_task_sizes(setup: SpeedrunSetup, options: Namespace) -> dict[str, ChatSize]:
     tasks = {task: CHAT_SETS[task, "test"] for task in chat.task_names(options.task_name, options.data)}
     if sft_stages.uses_demo_chat(setup):
-        return tasks | {"sums_test": ChatSize(DEMO_QUESTIONS, sft_stages.DEMO_ROW_BYTES)}
+        return tasks | {"sums_test": ChatSize(DEMO_SUMS, DEMO_QUESTION_BYTES)}
     for file in options.data or []:
         task = setup.commands.read_questions([file])
         if task.name in tasks:
@@ -136,24 +134,9 @@ def _size_of(task: chat.ChatTask) -> ChatSize:
 
 def _rl_flags(setup: SpeedrunSetup, model: PlannedModel) -> list[str]:
     flags = [*training_flags(setup.request, "chat_rl", model.objective), f"--model-tag={model.tag}"]
-    if not sft_stages.uses_demo_chat(setup):
-        return flags
-    begun = run_on_sums_alone(model)
-    if begun is None:
-        return flags + sft_stages.demo_files("rl_train.jsonl", "sums_tuning.jsonl")
-    # These settings were changed together with the questions.
-    stored = begun.meta["user_config"]
-    flags += [f"--num-epochs={stored['num_epochs']}", f"--max-new-tokens={stored['max_new_tokens']}"]
-    if stored["no_calculator"]:
-        flags.append("--no-calculator")
-    return flags + sft_stages.demo_files(SUMS_FILE, "sums_tuning.jsonl")
-
-
-def run_on_sums_alone(model: PlannedModel) -> Checkpoint | None:
-    """The model's RL run, if it is one from before the demo reviewed every kind of question. It stays such a run."""
-    saved = checkpoint.newest(checkpoint.tag_dir(model.tag, "rl"))
-    files = saved.meta.get("user_config", {}).get("data") if saved else None
-    return saved if [Path(file).name for file in files or ()] == [SUMS_FILE] else None
+    if sft_stages.uses_demo_chat(setup):
+        flags += sft_stages.demo_files("rl_train.jsonl", "sums_tuning.jsonl")
+    return flags
 
 
 def _rl_settings(setup: SpeedrunSetup, model: PlannedModel) -> RlSettings:
@@ -177,9 +160,8 @@ def rl_sets(setup: SpeedrunSetup, model: PlannedModel) -> list[tuple[str, str]]:
 def _question_sizes(setup: SpeedrunSetup, settings: RlSettings) -> tuple[ChatSize, ChatSize]:
     """Of those to train on, and those to test on."""
     if sft_stages.uses_demo_chat(setup):
-        is_sums_alone = settings.data == [str(demo_chat_dir() / SUMS_FILE)]
-        n_train = len(world_chat.sums()["train"]) if is_sums_alone else world_chat.count_rl_questions()
-        return ChatSize(n_train, sft_stages.DEMO_ROW_BYTES), ChatSize(DEMO_QUESTIONS, sft_stages.DEMO_ROW_BYTES)
+        n_train = len(world_chat.rl_questions(WORLD_SEED))
+        return ChatSize(n_train, DEMO_QUESTION_BYTES), ChatSize(DEMO_SUMS, DEMO_QUESTION_BYTES)
     if not settings.data:
         return CHAT_SETS["GSM8K", "train"], CHAT_SETS["GSM8K", "test"]
     if not settings.val_data:

@@ -1,11 +1,15 @@
 """The stage that fine-tunes a base model to chat."""
 
 import math
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from nanochat.checkpoint import checkpoint
 from nanochat.checkpoint.checkpoint import Checkpoint
 from nanochat.common.errors import UserError
+from nanochat.common.files import file_digest
+from nanochat.data import world_chat
 from nanochat.data.conversation import Conversations, render
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import bpb
@@ -13,7 +17,7 @@ from nanochat.evals.chat import CHATCORE, CHOICE_TASKS
 from nanochat.inference.sampling import BLOCK
 from nanochat.objectives import OBJECTIVES
 from nanochat.pipeline import costs, sizes, training_stages
-from nanochat.pipeline.input_stages import demo_chat_dir
+from nanochat.pipeline.input_stages import WORLD_SEED, demo_chat_dir
 from nanochat.pipeline.request import speedrun_advice
 from nanochat.pipeline.setup import PlannedModel, SpeedrunSetup, check_training_memory, training_flags
 from nanochat.pipeline.sizes import CHAT_SETS, ChatSize
@@ -27,8 +31,7 @@ from nanochat.train.plan import Plan, row_flops
 
 SFT_SETS = [("SmolTalk", "train"), ("MMLU", "auxiliary_train"), ("GSM8K", "train")]
 VALIDATION_SETS = [("SmolTalk", "test"), ("MMLU", "test"), ("GSM8K", "test")]
-DEMO_ROW_BYTES = 80
-DEMO_VALIDATION_ROWS = 1000
+DEMO_ROW_BYTES = 125
 WINDOW_SHARE = 0.6  # of a conversation that a bidirectional model is fed: up to a random window of a reply
 REPLY_SHARE = 0.6  # of a conversation, which the assistant wrote
 CHATCORE_BATCH = 8
@@ -39,11 +42,37 @@ def uses_demo_chat(setup: SpeedrunSetup) -> bool:
 
 
 def demo_conversations(setup: SpeedrunSetup) -> int:
-    return setup.request.world_documents // 4
+    return setup.request.world_documents // 2
 
 
 def demo_files(train: str, val: str) -> list[str]:
     return ["--data", str(demo_chat_dir() / train), "--val-data", str(demo_chat_dir() / val)]
+
+
+def _refuse_earlier_demo(setup: SpeedrunSetup) -> None:
+    """The speedrun writes the demo's conversations anew, and must not test a model of other ones on them."""
+    runs = [checkpoint.newest(checkpoint.tag_dir(tag, "sft")) for tag in setup.tags]
+    earlier = [saved for saved in runs if saved and _learned_earlier_demo(saved)]
+    if not earlier:
+        return
+    folders = [checkpoint.tag_dir(saved.tag, source) for saved in earlier for source in ("sft", "rl")]
+    listing = "".join(f"\n  {folder}" for folder in folders if folder.exists())
+    raise UserError(
+        "The demo's conversations have changed since these chat models were made, although they still open. "
+        f"To fine-tune the base models again, move these folders away:{listing}\n"
+        "Or set NANOCHAT_BASE_DIR to a new folder."
+    )
+
+
+def _learned_earlier_demo(saved: Checkpoint) -> bool:
+    """The validation file tells, for it is quick to make and its size is fixed."""
+    val_files = saved.meta.get("user_config", {}).get("val_data") or []
+    if [Path(file).parent.name for file in val_files] != [demo_chat_dir().name]:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "val.jsonl"
+        world_chat.write_validation(path, WORLD_SEED)
+        return file_digest(path) not in saved.meta.get("data_sha256", [])
 
 
 def sft_flags(setup: SpeedrunSetup, model: PlannedModel) -> list[str]:
@@ -65,6 +94,8 @@ def public_sets(settings: SftSettings) -> list[tuple[str, str]]:
 
 def sft_stage(setup: SpeedrunSetup, model: PlannedModel, epoch_steps: int | None) -> Stage:
     """`epoch_steps` is the length of an epoch, if a rehearsal has measured it."""
+    if uses_demo_chat(setup):
+        _refuse_earlier_demo(setup)
     settings = sft_settings(setup, model)
     with speedrun_advice(setup.request, "chat_sft", model.objective):
         shape = _checked_shape(setup, model, settings)
@@ -159,7 +190,8 @@ def saved_chat_run(source: str, settings: SftSettings | RlSettings) -> Checkpoin
 def _data_sizes(setup: SpeedrunSetup, settings: SftSettings, length: int) -> tuple[ChatSize, ChatSize]:
     """Of the training and the validation conversations. The user's own are read, and so checked."""
     if uses_demo_chat(setup):
-        return ChatSize(demo_conversations(setup), DEMO_ROW_BYTES), ChatSize(DEMO_VALIDATION_ROWS, DEMO_ROW_BYTES)
+        train_size = ChatSize(demo_conversations(setup), DEMO_ROW_BYTES)
+        return train_size, ChatSize(world_chat.VALIDATION_CONVERSATIONS, DEMO_ROW_BYTES)
     if settings.data:
         train, val = setup.commands.read_conversations(settings.data, settings.val_data)
         if setup.tokenizer:  # which a new run has before it pretrains

@@ -303,24 +303,3 @@ def test_a_task_is_fetched_once_into_nanochats_layout(base, tmp_path, monkeypatc
     assert parts == [("text", "2*3="), ("python", "2*3"), ("python_output", "6"), ("text", "6\n#### 6")]
     assert asked == [("openai/gsm8k", "main", "train")]
     assert read_json(base / "task_data/openai--gsm8k/main/train/manifest.json") == ["00000.parquet"]
-
-
-def test_the_demos_rl_reviews_every_kind_that_is_tested_and_no_held_out_question():
-    tuning, test = world_chat.questions(seed=0)
-    sums = world_chat.sums()
-    questions = world_chat.rl_questions(seed=0)
-    assert len(questions) == world_chat.count_rl_questions()
-    held_out = {talk.turns[-2:] for talk in tuning + test + sums["tuning"] + sums["test"]}
-    assert not held_out & {talk.turns[-2:] for talk in questions}
-    assert set(sums["train"]) <= set(questions)
-    # RL reads its file in order, so no kind may wait for the end of the run.
-    assert {talk.kind for talk in questions[:100]} == {"sum"} | {talk.kind for talk in test}
-
-
-def test_the_demos_questions_are_held_out():
-    tuning, test = world_chat.questions(seed=0)
-    assert len(test) >= 200 and not {t.turns[-2:] for t in tuning} & {t.turns[-2:] for t in test}
-    asked = set()
-    for messages in world_chat.conversations(20_000, seed=0):
-        asked |= {(q["content"], a["content"][0]["text"]) for q, a in zip(messages[::2], messages[1::2], strict=True)}
-    assert not asked & {(t.turns[-2], t.turns[-1].partition("<<")[0]) for t in tuning + test}

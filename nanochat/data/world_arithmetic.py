@@ -1,0 +1,79 @@
+"""The demo's questions for the calculator: all arithmetic but the sums of two digits, which its models know."""
+
+import random
+import re
+import zlib
+
+from nanochat.calculator import calculate
+
+# fmt: off
+SPELLINGS = {"+": ("+", "plus"), "-": ("-", "minus"), "*": ("*", "times", "times", "x", "multiplied by"),
+             "/": ("/", "/", "divided by", "divided by", "over")}
+FRAMES = ("What is {}?", "What is {}?", "What is {}?", "{}", "{}", "{} = ?", "Work out {}.", "Calculate {}.",
+          "How much is {}?", "What does {} make?", "Compute {}.", "Solve {}.", "{} equals?", "The result of {}?")
+SENTENCES = {
+    "+": ("Add {a} to {b}.", "Add {a} and {b}.", "What is the sum of {a} and {b}?"),
+    "-": ("Subtract {b} from {a}.", "What is {a} take away {b}?"),
+    "*": ("Multiply {a} by {b}.", "Multiply {a} and {b}.", "What is the product of {a} and {b}?"),
+    "/": ("Divide {a} by {b}.", "Split {a} into {b}."),
+}
+# fmt: on
+BY_ZERO = "I cannot divide by 0."
+
+
+def draw(rng: random.Random, held_out: bool) -> tuple[str, str]:
+    """A question and its reply. Operands that are held out are so in any order, and with any operation."""
+    while True:
+        terms = _draw_terms(rng)
+        is_known_by_heart = re.fullmatch(r"\d\+\d", "".join(terms))
+        if not is_known_by_heart and _is_held_out(terms[::2]) == held_out:
+            return _question(terms, rng), _reply("".join(terms))
+
+
+def _is_held_out(operands: list[str]) -> bool:
+    return zlib.crc32(" ".join(sorted(operands)).encode()) % 10 == 0
+
+
+def _draw_terms(rng: random.Random) -> list[str]:
+    """Operands with signs between them, such as ["7", "*", "8"]."""
+    a = _draw_number(rng)
+    b = _draw_number(rng)
+    sign = rng.choice(list(SPELLINGS))
+    if rng.random() < 0.05:
+        return [str(a), sign, str(b), rng.choice("+-*"), str(rng.randrange(20))]
+    if rng.random() < 0.03:
+        return [f"{a}.{rng.randint(1, 9)}", sign, str(b % 100)]
+    if sign == "/" and a * b < 10_000 and rng.random() < 0.7:  # people mostly ask for divisions that come out even
+        a *= b
+    return [str(a), sign, str(b)]
+
+
+def _draw_number(rng: random.Random) -> int:
+    [numbers] = rng.choices(
+        [range(10), range(10, 21), range(10, 100), range(100, 1000), range(1000, 10_000), range(50, 1050, 50)],
+        weights=[30, 12, 30, 16, 7, 5],
+    )
+    return rng.choice(numbers)
+
+
+def _question(terms: list[str], rng: random.Random) -> str:
+    if len(terms) == 3 and rng.random() < 0.2:
+        a, sign, b = terms
+        return rng.choice(SENTENCES[sign]).format(a=a, b=b)
+    words = [rng.choice(SPELLINGS[term]) if term in SPELLINGS else term for term in terms]
+    return rng.choice(FRAMES).format(" ".join(words))
+
+
+def _reply(expression: str) -> str:
+    """It repeats the calculator's result. Long decimals trail off, since a tiny model can copy but not round."""
+    result = calculate(expression)
+    if result is None:
+        return BY_ZERO
+    whole, _, decimals = result.removesuffix(".0").partition(".")
+    if not decimals:
+        spoken = f"{whole}."
+    elif len(decimals) <= 3:
+        spoken = f"{result}."
+    else:
+        spoken = f"{whole}.{decimals[:3]}..."
+    return f"<<{expression}={result}>> That makes {spoken}"
