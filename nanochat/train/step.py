@@ -74,6 +74,7 @@ def train_step(
     # One small all-reduce, after which all ranks decide alike.
     gradients = [parameter.grad for parameter in learner.network.parameters() if parameter.grad is not None]
     rank_grad_norm = torch.nn.utils.get_total_norm(gradients)
+    del gradients  # the optimizer frees each as it stacks them, and this list would keep a second copy alive
     totals = sum_over_ranks([rank_loss, rank_tokens, rank_grad_norm, wants_stop, wants_save], runtime)
     loss_sum, n_tokens, grad_norm, stop_requests, save_requests = totals
     found_inf = ~(loss_sum.isfinite() & grad_norm.isfinite())
