@@ -267,3 +267,13 @@ def test_a_wrong_key_and_a_failure_reach_the_client():
             assert "private" not in str(failure.value.body)
         server.diffusion.probabilities = working
         assert client.chat.completions.create(model="diffusion", messages=[QUESTION]).choices[0].message.content == "Hi"
+
+
+def test_a_full_queue_is_a_rate_limit():
+    slow = {"role": "user", "content": "slow" * 90}
+    with serve(batch_size=1, queue_size=0) as server:
+        client = openai.OpenAI(base_url=f"{server.address}/v1", api_key="unused", max_retries=0)
+        running = client.chat.completions.create(model="diffusion", messages=[slow], stream=True)
+        with running, pytest.raises(openai.RateLimitError) as raised:
+            client.chat.completions.create(model="diffusion", messages=[QUESTION])
+        assert raised.value.code == "rate_limit_exceeded"
