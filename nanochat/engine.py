@@ -13,7 +13,7 @@ import bisect
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from nanochat.calculator import answer_call
@@ -194,15 +194,19 @@ class Engine:
         prompt_room = self.context - reply_room
         system, turns = chat_formats.split_system(history)
 
-        def fits(start: int) -> bool:
-            kept = turns[start:]
-            return self._may_fit(system + kept) and len(self._chat_prompt(system, kept)) <= prompt_room
+        @cache
+        def prompt_from(start: int) -> list[int]:
+            return self._chat_prompt(system, turns[start:])
 
-        # A question goes together with its answer, so what is kept starts with no reply, unless it is a greeting.
-        starts = [index for index, turn in enumerate(turns) if index == 0 or turn["role"] != "assistant"]
-        first_to_fit = bisect.bisect_left(starts, True, key=fits)
-        n_dropped = starts[min(first_to_fit, len(starts) - 1)]
-        prompt = self._chat_prompt(system, turns[n_dropped:])
+        def fits(start: int) -> bool:
+            return self._may_fit(system + turns[start:]) and len(prompt_from(start)) <= prompt_room
+
+        n_dropped = 0
+        if not fits(0):
+            # An answer goes with its question, so what is kept does not start with one. The last question stays.
+            questions = [index for index, turn in enumerate(turns) if turn["role"] != "assistant"] or [0]
+            n_dropped = questions[bisect.bisect_left(questions, True, hi=len(questions) - 1, key=fits)]
+        prompt = prompt_from(n_dropped)
         if len(prompt) > prompt_room:
             subject = "That message, with the system message," if system else "That message"
             advice = "Shorten it or the reply." if exact else "Shorten it."

@@ -10,7 +10,7 @@ from nanochat.inference.sequence import GenerationRequest, Update
 from nanochat.serve import logprobs
 from nanochat.serve.logprobs import ScoredToken, TokenLog
 from nanochat.serve.scheduler import Generation
-from nanochat.serve.streaming import Json
+from nanochat.serve.streaming import Json, ServerEvent
 
 
 class Piece(NamedTuple):
@@ -71,8 +71,8 @@ class Answer:
             choices.append(self._choice(index, content, tokens, self.choices[index].text.finish))
         return {**self._header("chat.completion"), "choices": choices, "usage": self._usage()}
 
-    async def chunks(self, generation: Generation, include_usage: bool) -> AsyncIterator[Json | str]:
-        """The choices' chunks are mixed, in the order in which they are written."""
+    async def chunks(self, generation: Generation, include_usage: bool) -> AsyncIterator[list[ServerEvent]]:
+        """A write costs more than a chunk, so those that open and close the stream go together with some text."""
         header = self._header("chat.completion.chunk")
         if include_usage:
             header["usage"] = None
@@ -81,18 +81,23 @@ class Answer:
             content = {"delta": {**more, "content": piece.text}} if self.is_chat else {"text": piece.text}
             return {**header, "choices": [self._choice(index, content, piece.tokens, finish)]}
 
+        unsent: list[ServerEvent] = []
         for index, choice in enumerate(self.choices):
             if self.is_chat or choice.echo.text:
-                yield chunk(index, choice.echo, role="assistant")
+                unsent.append(chunk(index, choice.echo, role="assistant"))
         async for index, piece in self._pieces(generation):
-            if piece.text or piece.tokens:
-                yield chunk(index, piece)
             finish = self.choices[index].text.finish
+            has_content = piece.text or piece.tokens
+            if has_content:
+                unsent.append(chunk(index, piece))
             if finish:
-                yield chunk(index, NOTHING, finish)
+                unsent.append(chunk(index, NOTHING, finish))
+            if (has_content or finish) and not all(choice.text.finish for choice in self.choices):
+                yield unsent
+                unsent = []
         if include_usage:
-            yield {**header, "choices": [], "usage": self._usage()}
-        yield "[DONE]"
+            unsent.append({**header, "choices": [], "usage": self._usage()})
+        yield [*unsent, "[DONE]"]
 
     async def _pieces(self, generation: Generation) -> AsyncIterator[tuple[int, Piece]]:
         """What each frame adds, with the index of its choice."""

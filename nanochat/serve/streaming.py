@@ -13,6 +13,7 @@ from nanochat.serve.scheduler import Generation
 from nanochat.serve.sequences import Frame
 
 Json = Mapping[str, object]
+ServerEvent = Json | str  # a str is sent as it is
 DROPPED_HEADER = "X-Dropped-Messages"  # how many messages the model did not read
 
 
@@ -26,19 +27,23 @@ async def committed_pieces(frames: Generation, text: CommittedText) -> AsyncIter
             return
 
 
-def event_stream(events: AsyncIterator[Json | str]) -> StreamingResponse:
-    """A str is sent as it is, and anything else as JSON. The status has gone out, so an error is the last event."""
+def event_stream(events: AsyncIterator[ServerEvent | list[ServerEvent]]) -> StreamingResponse:
+    """The events of a list go out in one write. The status has been sent by then, so an error is the last event."""
 
     async def lines() -> AsyncIterator[str]:
         try:
             async for event in events:
-                data = event if isinstance(event, str) else json.dumps(event)
-                yield f"data: {data}\n\n"
+                yield "".join(map(_line, event)) if isinstance(event, list) else _line(event)
                 await asyncio.sleep(0)  # or a backlog would hold the loop, and be written to a client that has left
         except Exception as error:
             refusal = Refusal.of(error)
             if refusal.status == 500:
                 logging.getLogger("uvicorn.error").exception("A stream failed")
-            yield f"data: {json.dumps(refusal.body())}\n\n"
+            yield _line(refusal.body())
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+
+
+def _line(event: ServerEvent) -> str:
+    data = event if isinstance(event, str) else json.dumps(event)
+    return f"data: {data}\n\n"
