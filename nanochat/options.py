@@ -27,10 +27,10 @@ def add_model_flags(parser: argparse.ArgumentParser, source: str, temperature: f
     add = parser.add_argument
     add("-i", "--source", choices=tuple(checkpoint.SOURCES), default=source, help="the stage to load from")
     if many:
-        tag_help = "TAG, SOURCE/TAG, TAG@STEP or TAG@best, repeatable; by default one of each objective"
+        tag_help = "[SOURCE/]TAG[@STEP], a folder or a hub repository, repeatable; by default one of each objective"
         add("-g", "--model-tag", action="append", help=tag_help)
     else:
-        tag_help = "TAG, TAG@STEP, TAG@best, an exported folder or a hub repository; by default the deepest model"
+        tag_help = "TAG, TAG@STEP, TAG@best, a folder or a hub repository; by default the deepest model"
         add("-g", "--model-tag", help=tag_help)
     add("-s", "--step", type=int, help="by default the last")
     add("--objective", choices=tuple(OBJECTIVES), help="choose among the models of this objective")

@@ -86,7 +86,7 @@ def _stands_alone(name: str, source: str) -> bool:
     place, _ = split_source(name)
     if "/" in place:
         return True
-    return place == name and standalone.holds_model(name) and not tag_dir(name, source).exists()
+    return place == name and standalone.holds_model(name) and not saved_steps(root_dir(source) / name)
 
 
 def _find_standalone(

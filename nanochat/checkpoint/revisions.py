@@ -95,10 +95,10 @@ def identify(meta: CheckpointMeta, stored: Any, meta_path: Path) -> Architecture
         raise _unknown_revision(meta_path, "its file holds more than named tensors")
     weights = _own_tensors(meta, stored)
     layers = {name.split(".")[2] for name in weights if name.startswith("transformer.h.")}
-    if layers and len(layers) != stated.n_layer:
-        raise UserError(f"{meta_path} does not fit its weights, which have {len(layers)} layers. Restore both.")
     if not layers:
         raise _unknown_revision(meta_path, "it has no transformer.h")
+    if len(layers) != stated.n_layer:
+        raise UserError(f"{meta_path} does not fit its weights, which have {len(layers)} layers. Restore both.")
 
     gate = weights.get(f"transformer.h.{stated.n_layer - 1}.attn.ve_gate.weight")
     gate_channels = 0 if gate is None else gate.size(-1)
@@ -111,7 +111,8 @@ def identify(meta: CheckpointMeta, stored: Any, meta_path: Path) -> Architecture
             differences.append(expected.keys() ^ weights.keys())
     if not differences:
         raise _unknown_revision(meta_path, f"its value embeddings' gate reads {gate_channels} channels")
-    name = min(min(differences, key=len))  # of those in which the nearest revision differs
+    from_the_nearest = min(differences, key=len)
+    name = min(from_the_nearest)
     raise _unknown_revision(meta_path, f"it has {name}" if name in weights else f"it lacks {name}")
 
 
@@ -190,6 +191,8 @@ def fitted(meta: CheckpointMeta, stored: dict[str, Tensor], config: GPTConfig) -
 
 def misfit(weights: dict[str, Tensor], config: GPTConfig) -> str | None:
     """One way in which the tensors are not this network's, if there is any."""
+    if config.n_layer > len(weights):  # to list the shapes of a huge network would take long
+        return f"{len(weights)} tensors are too few for {config.n_layer} layers"
     expected = _shapes(config)
     for name in sorted(expected.keys() | weights.keys()):
         shape = tuple(weights[name].shape) if name in weights else "absent"

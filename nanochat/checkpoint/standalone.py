@@ -137,7 +137,7 @@ def _with_source(flat: FlatFolder, said_source: str, default_source: str) -> Fla
     """The user's word counts first, then the metadata's, and then the command's."""
     try:
         stored_source = _stored_source(flat.meta)
-    except (TypeError, ValueError) as error:
+    except (OSError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{flat.meta_path} is damaged ({error}). Delete it, and copy or download it again.") from error
     if not said_source and not stored_source:
         place = flat.given_name if "/" in flat.given_name else f"./{flat.given_name}"

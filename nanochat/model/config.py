@@ -71,7 +71,8 @@ class GPTConfig:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "GPTConfig":
         architecture = Architecture(**stored.get("architecture", {}))
-        return cls(**stored | {"architecture": architecture})
+        values: dict[str, Any] = stored | {"architecture": architecture}
+        return cls(**values)
 
     @property
     def head_dim(self) -> int:

@@ -132,8 +132,7 @@ class Attention(nn.Module):
             querying = last_positions(x, metadata.n_outputs[self.layer_index])
         q = norm(rotate(self.c_q(querying), metadata))  # (B, T, H, d)
         k, v = self.keys_and_values(x, value_embedding, metadata)
-        mask = metadata.masks[self.layer_index]
-        y = attend(q, k, v, mask, metadata.causal, self.architecture.qk_scale)  # (B, T, H, d)
+        y = attend(q, k, v, metadata.masks[self.layer_index], metadata.causal, self.architecture.qk_scale)  # like q
         return self.c_proj(y.flatten(2))
 
 

@@ -136,6 +136,10 @@ def test_our_own_checkpoint_can_be_a_flat_folder(small, tmp_path, tokenizer):
         nanochat.load("copy")
     shutil.copy(small / "tokenizer" / "tokenizer.pkl", tmp_path / "copy")
     assert nanochat.load("copy").score("Mia lives") == nanochat.load("diffusion-d2").score("Mia lives")
+    copy = catalog.find("copy")
+    copy.amend(model_config=copy.meta["model_config"] | {"n_layer": 10**9})
+    with pytest.raises(UserError, match="too few for"):
+        nanochat.load("copy")
 
 
 class MakesAFolder:
