@@ -1,5 +1,6 @@
 """What the page calls. Unlike the other streams, this one shows every pass, with its masks and rejected drafts."""
 
+import re
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Annotated, NamedTuple, TypedDict
@@ -16,12 +17,23 @@ from nanochat.inference.sequence import MASK, GenerationRequest, Update
 from nanochat.infill import templates
 from nanochat.infill.gap import can_fill, make_gap
 from nanochat.options import MODE_HELP, REFINE
+from nanochat.serve import markdown
 from nanochat.serve.scheduler import Generation
-from nanochat.serve.schemas import MAX_TOKENS, GenerationBody, Length, Text, Turn, checked_messages
+from nanochat.serve.schemas import (
+    MAX_STEPS_A_MASK,
+    MAX_TOKENS,
+    Body,
+    GenerationBody,
+    Length,
+    Text,
+    Turn,
+    checked_messages,
+)
 from nanochat.serve.service import ServiceOfApp
 from nanochat.serve.streaming import Json, event_stream
 
 router = APIRouter(prefix="/api")
+INNER_WORD = re.compile(r" [^\W\d]+(?= )")  # with the space before it, as in a token
 
 
 class PageBody(GenerationBody):
@@ -31,6 +43,10 @@ class PageBody(GenerationBody):
     suffix: Text | None = None  # the text after the gap that follows `prompt`
     template: Annotated[list[int], Field(max_length=MAX_TOKENS)] | None = None  # a text to rewrite where it is MASK
     closed: bool = False  # whether that text ended by itself
+
+
+class MarkdownBody(Body):
+    text: Text
 
 
 class ShownToken(NamedTuple):
@@ -70,6 +86,7 @@ async def models(service: ServiceOfApp) -> Json:
         "modes": MODE_HELP,
         "orders": ORDERS,
         "refine": REFINE,
+        "max_steps_a_mask": MAX_STEPS_A_MASK,
     }
 
 
@@ -80,6 +97,12 @@ async def generate(body: PageBody, connection: Request, service: ServiceOfApp) -
     request, n_dropped = _make_request(engine, body, service.max_tokens(body), sampling)
     frames = service.submit(engine, [request], connection, every_pass=True)
     return event_stream(_events(engine, request, n_dropped, frames))
+
+
+@router.post("/markdown")
+def render_markdown(body: MarkdownBody) -> Json:
+    """It is not async, so FastAPI runs it in a thread, and a long text does not hold up the streams."""
+    return {"html": markdown.render(body.text)}
 
 
 def _describe(engine: Engine) -> Json:
@@ -95,7 +118,25 @@ def _describe(engine: Engine) -> Json:
         "fills": can_fill(engine),
         "defaults": {"mode": sampling.mode, "order": sampling.order, "block": sampling.block, "steps": sampling.steps},
         "examples": engine.examples or fallback_examples,
+        "description": engine.description,
+        "infill_example": engine.infill_example or _gap_in_a_prompt(engine),
     }
+
+
+def _gap_in_a_prompt(engine: Engine) -> list[str]:
+    """The texts around the shortest word inside the model's own prompts. It is the easiest to guess, such as "a"."""
+    gaps = _gaps_for_one_word(engine.examples) or _gaps_for_one_word(PROMPTS[:1])
+    shortest_word = min(gaps, key=len)
+    return gaps[shortest_word]
+
+
+def _gaps_for_one_word(prompts: list[str]) -> dict[str, list[str]]:
+    """For each word that stands between two others, the texts before and after its first use."""
+    gaps: dict[str, list[str]] = {}
+    for prompt in prompts:
+        for match in INNER_WORD.finditer(prompt):
+            gaps.setdefault(match.group(), [prompt[: match.start()], prompt[match.end() :]])
+    return gaps
 
 
 def _make_request(

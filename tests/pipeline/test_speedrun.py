@@ -374,7 +374,7 @@ def test_the_wheel_runs_the_pipeline_and_skips_what_is_done(config, tmp_path, ba
     out = python(site / "bin" / "nanochat", "speedrun", config, "--nproc=2", cwd=elsewhere, env=env).stdout
     assert "diffusion-d2 − d2" in out and "Demo score (generated data)" in out and "CORE" not in out
     assert "commonest answer" in out and "scripts.chat_web -g diffusion-d2 -g d2 -g base/diffusion-d2" in out
-    assert (site / "nanochat" / "serve" / "static" / "index.html").exists()
+    assert (site / "nanochat" / "serve" / "static" / "js" / "app.js").exists()
     assert "<svg" in (base / "base_eval" / "compare_d2_diffusion-d2_max4.html").read_text()
     assert "on 2 x cpu" in out and read_json(base / "base_checkpoints/diffusion-d2/meta_000006.json")["step"] == 6
 

@@ -19,25 +19,36 @@ export function maskSelection(element, tokens) {
   return template.includes(MASK) ? template : null;
 }
 
-// The arrow keys move the selection a token at a time, and with Shift extend it.
+// The arrow keys move the selection a token at a time. With Shift they move only its free end, as in an editor.
 export function selectByKey(element, event) {
   const direction = KEY_DIRECTIONS[event.key];
-  const spans = [...element.querySelectorAll("span")];
+  const spans = [...element.querySelectorAll("span")]; // one for each position
   if (!direction || spans.length === 0) return;
   event.preventDefault();
 
-  const positions = selectedPositions(element);
-  const selected = [...spans.keys()].filter((index) => positions.includes(positionOf(spans[index])));
-  // With nothing selected, start just outside the text.
-  const edge = direction > 0 ? (selected.at(-1) ?? -1) : (selected[0] ?? spans.length);
-  let next = edge + direction;
-  while (spans[next] && isBlank(spans[next].textContent)) next += direction;
-  if (!spans[next]) return;
+  const selected = selectedPositions(element);
+  const isExtending = event.shiftKey && selected.length > 0;
+  const isBackward = isExtending ? isSelectedBackward() : direction < 0;
+  if (isBackward) selected.reverse(); // the end that moves is now the last
 
-  const wanted = event.shiftKey ? [...selected, next] : [next];
-  const first = spans[Math.min(...wanted)];
-  const last = spans[Math.max(...wanted)];
-  getSelection().setBaseAndExtent(first, 0, last, last.childNodes.length);
+  // With nothing selected, start just outside the text.
+  const outside = direction > 0 ? -1 : spans.length;
+  let focus = (selected.at(-1) ?? outside) + direction;
+  while (spans[focus] && isBlank(spans[focus].textContent)) focus += direction;
+  if (!spans[focus]) return;
+
+  const anchor = isExtending ? selected[0] : focus;
+  if (anchor <= focus) {
+    getSelection().setBaseAndExtent(spans[anchor], 0, spans[focus], 1);
+  } else {
+    getSelection().setBaseAndExtent(spans[anchor], 1, spans[focus], 0);
+  }
+}
+
+function isSelectedBackward() {
+  const selection = getSelection();
+  const range = selection.getRangeAt(0);
+  return selection.focusNode === range.startContainer && selection.focusOffset === range.startOffset;
 }
 
 // The positions of the tokens that the selection covers, wholly or in part.

@@ -1,0 +1,117 @@
+// The chat that is open: its turns, its system prompt, and its place in the address, which a reload or Back returns to.
+
+import { chatWithId, newChat } from "./chats.js";
+import { byId, setChildren } from "./dom.js";
+import { announce, listen } from "./events.js";
+import { lastingMemory } from "./memory.js";
+import { Slot } from "./slot.js";
+import { ask, Turn } from "./turn.js";
+
+const NEAR_THE_END_PX = 40;
+
+export let openChat = newChat();
+let turns = new Map(); // by the key of their slot, in order
+let followsTheEnd = true; // until the reader scrolls up
+
+export async function setUpChat(migratedChat) {
+  byId("system").oninput = onSystemChange;
+  byId("scroller").addEventListener("scroll", followUnlessScrolledUp());
+  new ResizeObserver(scrollIfFollowing).observe(byId("conversation"));
+  window.addEventListener("hashchange", openFromAddress);
+  listen("records", update);
+  listen("server", update);
+  listen("progress", updateBusyTurns);
+
+  if (migratedChat && !location.hash) history.replaceState(null, "", `#${migratedChat.id}`);
+  await openFromAddress();
+}
+
+export function openNewChat() {
+  if (!openChat.info) return;
+  history.pushState(null, "", location.pathname);
+  show(newChat());
+}
+
+async function openFromAddress() {
+  const id = location.hash.slice(1);
+  const chat = id ? chatWithId(id) : newChat();
+  await chat.load();
+  if (location.hash.slice(1) === id) show(chat); // unless yet another was chosen meanwhile
+}
+
+function show(chat) {
+  openChat = chat;
+  turns = new Map();
+  followsTheEnd = true;
+  history.replaceState(null, "", chat.info ? `#${chat.id}` : location.pathname);
+  byId("system").value = systemPrompt();
+  announce("records");
+  scrollIfFollowing();
+}
+
+// The writers of the replies that are on the page.
+export function chatWriters() {
+  return [...turns.values()].flatMap((turn) => turn.writers);
+}
+
+// Returns the server's reason, if it refuses.
+export function send(text) {
+  const chat = openChat;
+  if (!chat.info) {
+    history.replaceState(null, "", `#${chat.id}`);
+    chat.change({ system: systemPrompt() });
+  }
+  followsTheEnd = true;
+  return ask(chat, chat.slotAfter(chat.questions.at(-1)), text);
+}
+
+function update() {
+  const keys = openChat.questions.map((question) => question.slot);
+  turns = new Map(keys.map((key) => [key, turns.get(key) ?? new Turn(openChat, new Slot(openChat, key))]));
+  setChildren(byId("turns"), [...turns.values()].map((turn) => turn.element));
+  turns.forEach((turn) => turn.update());
+
+  const title = openChat.info?.title;
+  document.title = title ? `${title} · nanochat-diffusion` : "nanochat-diffusion";
+  if (document.activeElement !== byId("system")) byId("system").value = systemPrompt();
+  byId("system-line").hidden = !systemPrompt();
+  byId("system-line").textContent = `System prompt: ${systemPrompt()}`;
+}
+
+function updateBusyTurns() {
+  for (const turn of turns.values()) {
+    if (turn.writers.length > 0) turn.update();
+  }
+}
+
+// The system prompt belongs to its chat. One that is set in an empty chat is also that of later new chats.
+
+function systemPrompt() {
+  return (openChat.info ? openChat.info.system : lastingMemory.get("system")) ?? "";
+}
+
+function onSystemChange() {
+  const system = byId("system").value.trim();
+  if (openChat.info) {
+    openChat.change({ system });
+  } else {
+    lastingMemory.set("system", system);
+    update();
+  }
+}
+
+// Scrolling
+
+function followUnlessScrolledUp() {
+  const scroller = byId("scroller");
+  let lastTop = 0;
+  return () => {
+    const isNearTheEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PX;
+    if (isNearTheEnd || scroller.scrollTop < lastTop) followsTheEnd = isNearTheEnd;
+    lastTop = scroller.scrollTop;
+  };
+}
+
+function scrollIfFollowing() {
+  if (followsTheEnd) byId("scroller").scrollTop = openChat.info ? byId("scroller").scrollHeight : 0; // or the welcome
+}

@@ -1,0 +1,113 @@
+// One turn on the page: a slot's current question, the box in which it is edited, and a card for each reply.
+
+import { Card } from "./card.js";
+import { byId, copyOnClick, fromTemplate, isPlainEnter, onSingleClick, setChildren } from "./dom.js";
+import { chatModels, requireValidSettings } from "./settings.js";
+import { replyJob } from "./transcript.js";
+import { VersionPicker } from "./versions.js";
+import { describeRace, winnerOf } from "./wording.js";
+import { write } from "./writing.js";
+
+// Adds the text to the slot as a question, and has the chosen models answer it. If the server refuses, the chat is
+// left as it was, and the reason is returned.
+export async function ask(chat, slot, text) {
+  const models = chatModels();
+  const question = chat.addQuestion(slot, text, models.length);
+  const slots = chat.replySlots(question);
+  const jobs = models.map((model, column) => ({ slot: slots[column], ...replyJob(chat, question, model) }));
+  const { refusal } = await write(jobs);
+  if (refusal) chat.removeQuestion(question);
+  return refusal;
+}
+
+export class Turn {
+  constructor(chat, slot) {
+    this.chat = chat;
+    this.slot = slot;
+    this.question = null;
+    this.cards = [];
+
+    this.element = fromTemplate("turn-template");
+    this.versions = new VersionPicker(slot);
+    this.part(".asked .buttons").prepend(this.versions.element);
+    this.part(".edit").onclick = () => this.openEditor(this.question.text, "");
+    this.part(".cancel").onclick = () => this.closeEditor();
+    this.part(".remove").onclick = () => this.remove();
+    this.part(".editor textarea").onkeydown = (event) => this.onEditorKey(event);
+    onSingleClick(this.part(".resend"), () => this.resend());
+    copyOnClick(this.part(".asked .copy"), () => this.question.text);
+  }
+
+  part(selector) {
+    return this.element.querySelector(selector);
+  }
+
+  get writers() {
+    return this.cards.map((card) => card.writer).filter(Boolean);
+  }
+
+  update() {
+    const question = this.slot.current;
+    const slots = this.chat.replySlots(question).filter((slot) => slot.current); // they are added just after it
+    if (question !== this.question || slots.length !== this.cards.length) {
+      this.question = question;
+      this.cards = slots.map((slot) => new Card(slot, (model) => replyJob(this.chat, question, model)));
+      this.part(".question").textContent = question.text;
+      setChildren(this.part(".replies"), this.cards.map((card) => card.element));
+    }
+    this.versions.update();
+    this.cards.forEach((card) => card.update());
+
+    const replies = this.cards.map((card) => card.reply);
+    const winner = winnerOf(replies);
+    const isBusy = this.writers.length > 0;
+    for (const card of this.cards) {
+      card.part(".first").hidden = card.reply !== winner || Boolean(card.writer);
+    }
+    const { verdict, terms } = describeRace(isBusy ? [] : replies);
+    this.part(".race").textContent = verdict;
+    this.part(".race-terms").textContent = terms;
+
+    // Only a turn that holds nothing but its question can be removed, so that no reply is lost by a slip.
+    const isAnswered = slots.some((slot) => slot.versions.some((reply) => reply.frames.length > 0));
+    this.part(".remove").hidden = isBusy || isAnswered || Boolean(this.chat.slotAfter(question).current);
+  }
+
+  remove() {
+    this.chat.removeQuestion(this.question);
+    byId("message").focus();
+  }
+
+  openEditor(text, problem) {
+    this.part(".asked").hidden = true;
+    this.part(".editor").hidden = false;
+    this.part(".editor .error").textContent = problem;
+    this.part(".editor textarea").value = text;
+    this.part(".editor textarea").focus();
+  }
+
+  closeEditor() {
+    this.part(".asked").hidden = false;
+    this.part(".editor").hidden = true;
+    this.part(".edit").focus();
+  }
+
+  onEditorKey(event) {
+    if (event.key === "Escape") {
+      event.stopPropagation(); // or it would also stop the reply
+      this.closeEditor();
+    } else if (isPlainEnter(event)) {
+      event.preventDefault();
+      this.resend();
+    }
+  }
+
+  // The old question stays as an earlier version, with all the turns that followed it.
+  async resend() {
+    const text = this.part(".editor textarea").value.trim();
+    if (!text || !requireValidSettings()) return;
+    this.closeEditor();
+    const refusal = await ask(this.chat, this.slot, text);
+    if (refusal) this.openEditor(text, refusal);
+  }
+}
