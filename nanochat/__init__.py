@@ -1,5 +1,6 @@
 """nanochat, with a choice of training objective: autoregressive, masked diffusion or block diffusion."""
 
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from nanochat.common.errors import UserError
@@ -10,8 +11,8 @@ if TYPE_CHECKING:
 __all__ = ["UserError", "load"]
 
 
-def load(name: str, device_type: str = "") -> "Model":
+def load(name: str | PathLike[str], device_type: str = "", **unknown: object) -> "Model":
     """A base model's tag, sft/TAG, rl/TAG, an exported folder, or a Hugging Face repository that holds one."""
     from nanochat import api  # here, so that `import nanochat` does not wait for torch
 
-    return api.load(name, device_type)
+    return api.load(name, device_type, unknown)

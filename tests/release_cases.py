@@ -135,20 +135,20 @@ def samples(source, tag):
 def python_texts(tag):
     model = nanochat.load(tag, device_type="cpu")
     texts = {
-        "generate": model.generate("Mia lives in", max_tokens=12),
+        "generate": model.generate("Mia lives in", max_tokens=12, seed=42),
         "top_p": model.generate("Mia lives in", max_tokens=12, temperature=1.5, top_p=0.8, seed=3),
         "stop": model.generate("One day", max_tokens=16, stop=" the", temperature=0),
         "long prompt": model.generate(LONG_TEXT[:230], max_tokens=8, seed=1),
     }
     if tag in ("diffusion", "best"):
-        texts["infill"] = model.infill("Ben has", " and", length=3)
+        texts["infill"] = model.infill("Ben has", " and", length=3, seed=42)
     return texts
 
 
 def python_chat(name):
     model = nanochat.load(name, device_type="cpu")
     return {
-        "question": model.chat("Who has a fox?", max_tokens=16),
+        "question": model.chat("Who has a fox?", max_tokens=16, seed=42),
         "calculator": model.chat("What is 47 times 23?", max_tokens=24, temperature=0),
         "second turn": "".join(model.stream(TWO_TURNS, max_tokens=16, seed=5)),
         "log_probs": log_probs(name),

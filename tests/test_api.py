@@ -20,7 +20,7 @@ def test_generate_and_stream_agree(chatty, tag):
 
     # Reading another stream in between changes nothing.
     stream = model.stream("Mia", 12, seed=1)
-    other_stream = model.stream("Ben has", 12)
+    other_stream = model.stream("Ben has", 12, seed=42)
     first_piece = next(stream)
     assert next(other_stream)
     assert first_piece + "".join(stream) == text
@@ -29,7 +29,7 @@ def test_generate_and_stream_agree(chatty, tag):
 @EVERY_OBJECTIVE
 def test_chat_and_stream_agree(chatty, tag):
     model = nanochat.load(f"sft/{tag}")
-    assert model.chat("Hi", 8) == "".join(model.stream([{"role": "user", "content": "Hi"}], 8))
+    assert model.chat("Hi", 8, seed=1) == "".join(model.stream([{"role": "user", "content": "Hi"}], 8, seed=1))
 
 
 @EVERY_OBJECTIVE
@@ -42,7 +42,7 @@ def test_score_is_a_log_probability(chatty, tag):
 
 
 def test_a_diffusion_model_fills_a_gap(chatty):
-    assert nanochat.load("diffusion-d2").infill("Mia", " Oslo.", 2)
+    assert nanochat.load("diffusion-d2").infill("Mia", " Oslo.", 2, seed=42)
 
 
 @EVERY_OBJECTIVE

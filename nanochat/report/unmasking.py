@@ -20,6 +20,7 @@ from nanochat.engine import Engine
 from nanochat.inference.sequence import MASK, GenerationRequest, Update
 from nanochat.report.table import printable
 
+SUFFIXES = (".svg", ".gif")
 COLUMNS = 92
 FONT_SIZE = 15  # pixels, as are the next three
 CELL_WIDTH = 9  # monospaced fonts are 0.6 em wide
@@ -65,25 +66,34 @@ class Part(NamedTuple):
 
 def figure_path(text: str) -> Path:
     """The type of --figure."""
-    if Path(text).suffix.lower() not in (".svg", ".gif"):
+    if Path(text).suffix.lower() not in SUFFIXES:
         raise argparse.ArgumentTypeError(f"expected a file that ends in .svg or .gif, got {text!r}")
     return Path(text)
 
 
 def write_figure(path: Path, engine: Engine, lead: str, parts: Sequence[Part]) -> None:
     """`lead` is the given text before the first response."""
+    if path.suffix.lower() == ".gif":
+        heading, panels = _draw(engine, lead, parts, GIF_PASSES)
+        _write_gif(path, [_stack([heading, panel]) for panel in panels])
+    else:
+        write_text(path, svg_figure(engine, lead, parts))
+
+
+def svg_figure(engine: Engine, lead: str, parts: Sequence[Part]) -> str:
+    heading, panels = _draw(engine, lead, parts, SVG_PASSES)
+    return _svg(_stack([heading, *panels]))
+
+
+def _draw(engine: Engine, lead: str, parts: Sequence[Part], most_panels: int) -> tuple[list[Box], list[list[Box]]]:
+    """The heading, and a panel for each of some evenly spaced passes."""
     n_passes = sum(part.updates[-1].passes for part in parts)
-    is_gif = path.suffix.lower() == ".gif"
-    shown = np.unique(np.linspace(0, n_passes, GIF_PASSES if is_gif else SVG_PASSES).round()).astype(int)
+    shown = np.unique(np.linspace(0, n_passes, most_panels).round()).astype(int)
     panels = []
     for passes in shown.tolist():
         caption = Box(0, 0, f"Pass {passes} of {n_passes}", ink=FAINT_INK)
         panels.append([caption, *_lay_out(pieces_after(passes, engine, lead, parts), n_passes)])
-    heading = _heading(f"{engine.name}: {engine.model.objective.title}", n_passes)
-    if is_gif:
-        _write_gif(path, [_stack([heading, panel]) for panel in panels])
-    else:
-        write_text(path, _svg(_stack([heading, *panels])))
+    return _heading(f"{engine.name}: {engine.model.objective.title}", n_passes), panels
 
 
 # From updates to pieces of text

@@ -43,7 +43,7 @@ def test_an_export_stands_alone(chatty, tmp_path, monkeypatch, tag, capsys):
 
     capsys.readouterr()
     generate.main(["-g", str(out), "-p", "Mia é", "-m", "9"])
-    assert capsys.readouterr().out == f"Mia é{original.generate('Mia é', 9)}\n"
+    assert capsys.readouterr().out == f"Mia é{original.generate('Mia é', 9, seed=42)}\n"
     assert not (tmp_path / "empty").exists()
 
     conversations = chatty / "chat" / "train.jsonl"
@@ -63,7 +63,7 @@ def test_a_hub_repository_is_a_model_too(chatty, tmp_path, hub):
         "NANOCHAT_BASE_DIR": str(tmp_path / "empty"),
     }
     done = python("-m", "scripts.generate", "-g", "someone/model", "-p", "Hi", "-m", "6", env=env)
-    assert done.stdout == nanochat.load("sft/d2").chat("Hi", 6) + "\n"
+    assert done.stdout == nanochat.load("sft/d2").chat("Hi", 6, seed=42) + "\n"
 
 
 def test_a_folder_that_is_no_export_is_named(chatty, tmp_path):
