@@ -40,8 +40,9 @@ class Service:
         """By default the first. A tag alone also finds base/TAG or rl/TAG, unless a chat model has it."""
         if not name:
             return next(iter(self.engines.values()))
-        if name in self.engines:
-            return self.engines[name]
+        for served_name in (name, name.removeprefix("sft/")):  # a chat model is served without its stage
+            if served_name in self.engines:
+                return self.engines[served_name]
         for full_name, engine in self.engines.items():
             if full_name.rpartition("/")[2] == name:
                 return engine

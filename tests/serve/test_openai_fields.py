@@ -242,8 +242,9 @@ def test_one_model_is_found_by_its_id(http):
     for listed in http.get("/v1/models").json()["data"]:
         assert client.models.retrieve(listed["id"]) == Model.model_validate(listed, strict=True)
         assert http.get(f"/v1/models/{listed['id']}").json() == listed
+    assert [client.models.retrieve(name).id for name in ("sft/ar", "ar@7")] == ["ar", "base/ar@7"]
     with pytest.raises(openai.NotFoundError) as raised:
-        client.models.retrieve("base/none")
+        client.models.retrieve("sft/ar@7")
     assert raised.value.code == "model_not_found"
 
 
