@@ -165,7 +165,7 @@ def _differences_plot(results: dict[str, BaseResult], model_looks: Looks) -> Plo
         differences = {label: task["difference"] for label, task in core["tasks"].items()}
         differences[core["name"]] = core["difference"]
         series[name] = {label: Interval(gap["value"], gap["margin"]) for label, gap in differences.items()}
-    column_looks = {}
+    column_looks: dict[str, Look] = {}
     for name, look in model_looks.items():
         column_looks |= {name: look, f"{name} denoiser": look, f"{name} causal": look._replace(variant=1)}
     x_label = "centred accuracy, ± 95% (right is better)"

@@ -142,7 +142,8 @@ class _Script:
         command, kind = TRAINERS[model.source]
         parser = Parser(command, None, config_flag=False)
         kind.add_flags(parser)
-        values = vars(parser.parse([])) | model.meta["user_config"] | {"objective": model.objective}
+        values = vars(parser.parse([])) | model.meta["user_config"]
+        values["objective"] = model.objective
         parent_flag = "init_from" if model.source == "base" else "model_tag"
         is_parent_elsewhere = bool(values[parent_flag]) and parent is None
         self._add_data(tokenizer_comes_with_a_model=is_parent_elsewhere)
