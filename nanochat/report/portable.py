@@ -87,8 +87,8 @@ class Inputs:
             return [self.value(setting, item) for item in value]
         if not isinstance(value, str) or not value or name in TEXTS or value.startswith(HUB):
             return value
-        if name in ("vary", "objectives"):  # a sweep's, whose words have flags of base_train within them
-            return self._swept(value) if name == "vary" else ",".join(map(self._entry, value.split(",")))
+        if name == "vary":
+            return self._swept(value)
         if name in MODELS:
             return self._model(value) if is_path(value) else value
         if name in CONTENTS or is_absolute(value):
@@ -101,13 +101,9 @@ class Inputs:
         return run.removesuffix(path) + self.place(path, "a model's folder") + suffix
 
     def _swept(self, assignment: str) -> str:
-        """FLAG=V1,V2"""
+        """A sweep's FLAG=V1,V2."""
         flag, equals, values = assignment.partition("=")
         return flag + equals + ",".join(self.value(flag, values.split(",")))
-
-    def _entry(self, entry: str) -> str:
-        """OBJECTIVE:FLAG=VALUE:FLAG=VALUE"""
-        return ":".join(map(self._swept, entry.split(":")))
 
     def settings(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: self.value(name, value) for name, value in values.items() if _plain(name) not in LOCAL}

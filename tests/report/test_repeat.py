@@ -196,13 +196,13 @@ def test_a_parent_from_elsewhere_is_named_by_its_repository_or_given_a_place(cha
 def test_a_sweeps_paths_get_places_wherever_they_stand_and_text_stays_text(home, tmp_path):
     prompts = ["/usr $HOME `x`", "it's\nEOF"]
     words = [f"--config={home / 'few.toml'}", "--vary", f"init-from={home}/a/final,{home}/b/final", "--nproc=2"]
-    words += [f"--objectives=ar,diffusion:eval-bundle={home}", f"--set=compare.json={home}/out.json"]
+    words += ["--objectives=diffusion:init-from=a/b/c", f"--set=compare.json={home}/out.json"]
     words += [f"--set=base_train.sample-prompts={json.dumps(prompts)}", f"--set=base_train.run={USER}"]
     script = Inputs().shell(invocation.with_config(sweep.build_parser(), sweep.build_parser().parse(words)))
     varied = sweep_grid.parse_varied([words[2]])
     grid = sweep_grid.make_grid("few", [sweep_grid.parse_entry("diffusion")], varied, seeds=[1])
     assert USER not in script + "".join(run.tag + run.cell.name for run in grid)
     _, [typed] = commands_of(script, tmp_path)
-    assert shlex.join(typed[:3]) == "sweep --config=few.toml --objectives=ar,diffusion:eval-bundle=inputs/home"
-    assert "--vary=init-from=inputs/final,inputs/3/final" in typed
+    assert shlex.join(typed[:3]) == "sweep --config=few.toml --objectives=diffusion:init-from=a/b/c"
+    assert "--vary=init-from=inputs/final,inputs/2/final" in typed
     assert base_train.parse([*TINY, *typed[-2:]]).sample_prompts == prompts
