@@ -1,6 +1,5 @@
 """/v1/models, /v1/chat/completions and /v1/completions: from OpenAI's bodies to requests. `answers.py` replies."""
 
-import random
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, NamedTuple, cast
@@ -9,6 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 from pydantic import Field, StrictInt, field_validator
 
+from nanochat import lists
 from nanochat.engine import Engine, at_least
 from nanochat.inference.sampling import SamplingParams
 from nanochat.inference.sequence import GenerationRequest
@@ -122,10 +122,7 @@ def _with_logprobs(engine: Engine, sampling: SamplingParams, n_top: int) -> Samp
 
 
 def _samples(request: GenerationRequest, n: int | None) -> list[GenerationRequest]:
-    """The first is the request itself. The others' seeds are drawn from its seed, so that seeds 1 and 2 share none."""
-    rng = random.Random(str(request.sampling.seed))  # as an integer, it would lose its sign
-    seeds = [rng.getrandbits(63) for _ in range((n or 1) - 1)]
-    return [request, *(replace(request, sampling=replace(request.sampling, seed=seed)) for seed in seeds)]
+    return [lists.repeated(request, repeat) for repeat in range(n or 1)]
 
 
 async def _respond(service: Service, answer: Answer, body: OpenAIBody, connection: Request) -> Response:
