@@ -119,6 +119,11 @@ def test_a_full_store_is_reported_until_there_is_room(profile, server):
     page.reload()
     expect(page.locator(".text")).to_have_text([LONG, LONG])
 
+    # Clearing the site's data closes the database under the page.
+    devtools.send("Storage.clearDataForOrigin", {"origin": server.address, "storageTypes": "indexeddb"})
+    send(page, "more")
+    expect(page.locator("#store-full")).to_be_visible()
+
 
 FILL_THE_STORE = """async () => {
   const database = await new Promise((resolve) => {

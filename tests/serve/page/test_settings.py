@@ -126,3 +126,12 @@ def test_every_view_fits_320_pixels_in_both_themes(pair):
         pair.select_option("#theme", theme)
         colours.append(pair.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert colours == ["rgb(255, 255, 255)", "rgb(21, 22, 27)"]
+
+
+def test_a_suggestion_brings_up_no_keyboard_on_a_touch_screen(browser, server):
+    with browser.new_context(has_touch=True, is_mobile=True, reduced_motion="reduce") as phone:
+        page = phone.new_page()
+        page.goto(server.address)
+        page.tap("#examples button")
+        expect(page.locator(".race")).to_contain_text("finished first")
+        expect(page.locator("#message")).not_to_be_focused()

@@ -12,7 +12,7 @@
 
 import { openNewChat, setUpChat } from "./chat.js";
 import { setUpComposer, stopChat } from "./composer.js";
-import { byId } from "./dom.js";
+import { byId, focusMessageBox } from "./dom.js";
 import { setUpInfill, stopInfill } from "./infill.js";
 import { tabMemory } from "./memory.js";
 import { migrate } from "./migration.js";
@@ -23,7 +23,7 @@ import { setUpWelcome } from "./welcome.js";
 
 function goToChat() {
   showTab("chat");
-  byId("message").focus();
+  focusMessageBox();
 }
 
 function onNewChat() {

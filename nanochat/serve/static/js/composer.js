@@ -1,7 +1,7 @@
 // The box to type in, with its draft, its commands, and Send and Stop.
 
 import { chatWriters, openChat, openNewChat, send } from "./chat.js";
-import { byId, isPlainEnter, onSingleClick } from "./dom.js";
+import { byId, focusMessageBox, isPlainEnter, onSingleClick } from "./dom.js";
 import { listen } from "./events.js";
 import { tabMemory } from "./memory.js";
 import { requireValidSettings, setNumber } from "./settings.js";
@@ -35,7 +35,7 @@ export async function sendText(text) {
   if (!requireValidSettings()) return;
   const chat = openChat;
   showNotice("");
-  box.focus();
+  focusMessageBox();
   const refusal = await send(text);
   if (!refusal) return;
   setDraft(chat, [text, draftOf(chat)].filter(Boolean).join("\n"));
@@ -52,7 +52,7 @@ function update() {
   const stopHadFocus = document.activeElement === byId("stop");
   byId("send").hidden = isBusy;
   byId("stop").hidden = !isBusy;
-  if (stopHadFocus && !isBusy) box.focus();
+  if (stopHadFocus && !isBusy) focusMessageBox();
   if (isQueued && !isBusy) {
     unqueue();
     queueMicrotask(submit); // once every listener has seen the reply's end

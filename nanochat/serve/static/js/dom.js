@@ -37,6 +37,11 @@ export function isPlainEnter(event) {
   return event.key === "Enter" && !event.shiftKey && !event.isComposing;
 }
 
+// Not on a touch screen, where the keyboard would come up and cover the replies.
+export function focusMessageBox() {
+  if (!matchMedia("(pointer: coarse)").matches) byId("message").focus();
+}
+
 // Returns the value of the button that closed the dialog, or "" for Esc.
 export async function showDialog(dialog) {
   if (!dialog.open) {

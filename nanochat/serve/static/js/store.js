@@ -10,7 +10,9 @@ const VERSION = 1;
 const database = await openDatabase();
 const otherTabs = new BroadcastChannel(NAME);
 const unsaved = new Map(); // by id, the records to write. Those that there was no room for wait here.
+let isClosed = false; // by the browser, when the site's data is cleared
 
+database.onclose = () => (isClosed = true);
 window.addEventListener("beforeunload", (event) => {
   if (unsaved.size > 0) event.preventDefault(); // the browser asks whether to leave
 });
@@ -33,7 +35,8 @@ function resultOf(request) {
 }
 
 // The records whose `field`, which is "kind" or "chatId", has this value.
-export function read(field, value) {
+export async function read(field, value) {
+  if (isClosed) return [];
   return resultOf(database.transaction("records").objectStore("records").index(field).getAll(value));
 }
 
@@ -67,7 +70,8 @@ export async function remove(records) {
 }
 
 // Makes all the changes or none, and returns whether it made them.
-function transact(change) {
+async function transact(change) {
+  if (isClosed) return false;
   const transaction = database.transaction("records", "readwrite");
   change(transaction.objectStore("records"));
   transaction.commit(); // at once, since the page may be closing

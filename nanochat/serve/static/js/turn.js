@@ -1,7 +1,7 @@
 // One turn on the page: a slot's current question, the box in which it is edited, and a card for each reply.
 
 import { Card } from "./card.js";
-import { byId, copyOnClick, fromTemplate, isPlainEnter, onSingleClick, setChildren } from "./dom.js";
+import { copyOnClick, focusMessageBox, fromTemplate, isPlainEnter, onSingleClick, setChildren } from "./dom.js";
 import { chatModels, requireValidSettings } from "./settings.js";
 import { replyJob } from "./transcript.js";
 import { VersionPicker } from "./versions.js";
@@ -75,7 +75,7 @@ export class Turn {
 
   remove() {
     this.chat.removeQuestion(this.question);
-    byId("message").focus();
+    focusMessageBox();
   }
 
   openEditor(text, problem) {
