@@ -19,6 +19,8 @@ from nanochat.model.gpt import GPT
 from nanochat.train import updates
 
 SHARD_FROM = 1024  # AdamW tensors with fewer entries keep their whole state on every rank
+# Muon's temporaries take about 26 bytes an entry, so one call gets no more entries than this, or else one matrix.
+MUON_CALL_ENTRIES = 2**26
 REFERENCE_WIDTH = 768  # at which nanochat's AdamW learning rates were tuned
 DRAFT_HEAD_LR_SCALE = 3  # the head starts to learn late in a run, when the rate has fallen
 
@@ -187,6 +189,13 @@ def make_buckets(groups: list[ParamGroup], runtime: Runtime) -> list[Bucket]:
     return buckets
 
 
+def matrices_per_call(stack: Tensor) -> int:
+    """Of a (n, R, S) stack. It divides n, so that all calls have one shape and compile once."""
+    n_matrices = len(stack)
+    most = min(n_matrices, max(1, MUON_CALL_ENTRIES // stack[0].numel()))
+    return max(count for count in range(1, most + 1) if n_matrices % count == 0)
+
+
 class Optimizer:
     def __init__(self, network: GPT, rates: LearningRates, runtime: Runtime, compiled: bool = False):
         self.runtime = runtime
@@ -262,7 +271,6 @@ class Optimizer:
         group = bucket.group
         runtime = self.runtime
         arguments = {
-            **bucket.state,
             "grad_scale": grad_scale,
             "apply": apply,
             "lr": scalar(group["lr"], runtime),
@@ -270,11 +278,16 @@ class Optimizer:
         }
         if bucket.is_muon:
             dtype = torch.bfloat16 if runtime.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
-            self.muon(weight, grad, momentum=scalar(group["momentum"], runtime), dtype=dtype, **arguments)
+            momentum = scalar(group["momentum"], runtime)
+            count = matrices_per_call(weight)
+            for start in range(0, len(weight), count):  # each matrix's update depends on no other
+                part = slice(start, start + count)
+                state = {name: moment[part] for name, moment in bucket.state.items()}
+                self.muon(weight[part], grad[part], momentum=momentum, dtype=dtype, **state, **arguments)
         else:
             beta1, beta2 = (scalar(beta, runtime) for beta in group["betas"])
             step = self.steps_taken.clamp_min(1)  # if the first step is skipped, its bias correction must not be 0
-            self.adamw(weight, grad, beta1=beta1, beta2=beta2, step=step, **arguments)
+            self.adamw(weight, grad, beta1=beta1, beta2=beta2, step=step, **bucket.state, **arguments)
 
     def state_dict(self) -> RankState:
         """This rank's shard, in the form of torch.optim: parameters are known by their numbers."""
