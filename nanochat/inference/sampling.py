@@ -143,6 +143,8 @@ def sample(logits: Tensor, keys: list[int], sampling: SamplingParams, banned: Se
     drawn = draw(logits, torch.tensor(keys, device=logits.device)[:, None], sampling)
     entropy = confidence  # a stand-in that costs nothing
     if sampling.order == "entropy":
-        entropy = torch.special.entr(probabilities).sum(-1, keepdim=True)
+        # -log p is a logit's distance below the best, less the best's log p. So a row takes one logarithm, and not V.
+        below_best = (logits.gather(-1, best) - logits).clamp_max_(1e4)  # a banned token would give 0 times infinity
+        entropy = below_best.mul_(probabilities).sum(-1, keepdim=True) - confidence.log()
     rows = torch.cat([drawn, best, confidence, entropy], -1).tolist()  # as fp32, which is exact for ids under 2**24
     return [SampledToken(int(row[0]), int(row[1]), confidence=row[2], entropy=row[3]) for row in rows]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import random_model
 
-from nanochat.inference.sampling import SamplingParams
+from nanochat.inference.sampling import SamplingParams, sample
 from nanochat.inference.scoring import Scoring, Span
 from nanochat.inference.sequence import GenerationRequest, Tool
 
@@ -56,3 +56,10 @@ def test_every_token_has_them_but_a_tools_output(options):
     assert 0 in tokens
     for token, each in zip(tokens, log_probs, strict=True):
         assert each is None if token == 0 else dict(each.top)[token] == each.drawn
+
+
+def test_the_entropy_is_that_of_the_tokens_that_are_not_banned():
+    logits = 4 * torch.randn(50, 11, generator=torch.Generator().manual_seed(0))
+    expected = torch.distributions.Categorical(logits=logits[:, 1:]).entropy()
+    sampled = sample(logits, list(range(50)), SamplingParams(order="entropy"), banned=[0])
+    assert [each.entropy for each in sampled] == pytest.approx(expected.tolist(), abs=1e-5)
