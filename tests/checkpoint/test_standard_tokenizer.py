@@ -100,8 +100,13 @@ def assert_same_ids(ours, theirs):
         messages = awkward_conversation(rng)
         tokens, _ = conversation.render(ours, messages, max_tokens=None)
         assert theirs.apply_chat_template(messages)["input_ids"] == tokens, ascii(messages)
-        prompt = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert prompt == conversation.reply_prompt(ours, messages)
+        last = messages[-1]
+        if last["role"] == "user":
+            prompt = theirs.apply_chat_template(messages, add_generation_prompt=True)
+        else:  # a prefill, which transformers can continue only if it is text that needs no escape
+            last["content"] = awkward_text(rng).replace("<", "")
+            prompt = theirs.apply_chat_template(messages, continue_final_message=True)
+        assert prompt["input_ids"] == conversation.reply_prompt(ours, messages), ascii(messages)
 
 
 @pytest.mark.parametrize("pattern", [SPLIT_PATTERN, SPLIT_PATTERN.replace("{1,2}", "{1,3}")])
