@@ -9,6 +9,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from nanochat.checkpoint import catalog
 from nanochat.common import runtime
 from nanochat.common.errors import UserError, command
 from nanochat.common.files import write_json
@@ -28,7 +29,11 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None) -> None:
     args, train_flags = build_parser().parse_known_args(sys.argv[1:] if argv is None else argv)
     settings = base_train.parse(train_flags)
-    plan = make_plan(settings, tok_train.planned_vocab_size(base_train.build_parser().parse(train_flags)))
+    if settings.init_from:
+        vocab_size = catalog.find(settings.init_from, quiet=True, weights=False).config.vocab_size
+    else:
+        vocab_size = tok_train.planned_vocab_size(base_train.build_parser().parse(train_flags))
+    plan = make_plan(settings, vocab_size)
     with runtime.start_runtime(settings.device_type) as started:
         training = started.for_training()
         comparison = compare_kernels(plan.fitted_to(training), training, print)

@@ -6,6 +6,7 @@ node (depth 24), or a TOML file of your own. Run it again after a failure: finis
 bash speedrun.sh node --dry-run --gpu h100 --nproc 8   # the budget, on any machine
 bash speedrun.sh node --rehearse                       # a few steps of every stage
 bash speedrun.sh node --set base_train.depth=20
+bash speedrun.sh gpu --init-from karpathy/nanochat-d34 # convert a published model instead of training from nothing
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import torch
 
+from nanochat.checkpoint import catalog, standalone
 from nanochat.common import invocation
 from nanochat.common.configs import config_path, read_layers
 from nanochat.common.errors import UserError, command, suggest
@@ -43,7 +45,12 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("preset", nargs="?", metavar="PRESET", help="by default node on 8 GPUs, gpu on fewer and demo on none")
     add("--objectives", type=comma_list, metavar="A,B", help="by default ar,diffusion, or all with --recipe best")
-    add("--recipe", choices=("plain", "best"), default="plain", help="best: each objective's best, at AR's FLOPs")
+    add(
+        "--recipe",
+        choices=("plain", "best"),
+        help="best: each objective's best, at AR's FLOPs; by default plain, or best with --init-from",
+    )
+    add("--init-from", metavar="MODEL", help="convert this AR model: a hub repository, a folder or a tag")
     add("--rl", action="store_true", help="add RL after fine-tuning")
     add(
         "--data",
@@ -82,6 +89,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse(argv)
     if not args.objectives:
         args.objectives = list(OBJECTIVES) if args.recipe == "best" else ["ar", "diffusion"]
+        if args.init_from:  # the parent is the AR model
+            args.objectives.remove("ar")
     for objective in args.objectives:
         if objective not in OBJECTIVES:
             raise UserError(f"--objectives has the unknown name {objective!r}. {suggest(objective, OBJECTIVES)}")
@@ -92,14 +101,24 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
+def outside_parent(name: str | None) -> list[str]:
+    """The folder or the repository that --init-from names. A tag is none, for it is looked up in the base directory."""
+    if name is None:
+        return []
+    place, _ = catalog.split_source(catalog.split_name(name)[0])
+    if standalone.holds_model(place):
+        return [str(Path(place).expanduser().resolve())]
+    return [place] if "/" in place else []
+
+
 def choose_base_dir(request: SpeedrunRequest, own_base_dir: bool) -> None:
-    """Other text, or a tokenizer that was trained otherwise, must not end up where a full-size run would pick it up."""
+    """Other text, or another tokenizer, must not end up where a full-size run would pick it up."""
     sources = [path if path.startswith(HUB) else str(Path(path).resolve()) for path in request.data or []]
     overrides = read_layers(request.config, request.set)[1:]  # by a file that extends another, or by --set
     changes = [
         layer.tables[name] for layer in overrides for name in ("data_import", "tok_train") if name in layer.tables
     ]
-    differences = [*sources, *map(str, changes)]
+    differences = [*sources, *map(str, changes), *outside_parent(request.init_from)]
     if os.environ.get("NANOCHAT_BASE_DIR") or not (own_base_dir or differences):
         return
     name = config_path(request.config).stem

@@ -34,6 +34,10 @@ class Layer:
     source: str  # for messages: the preset, the file, or the --set
     tables: dict[str, ConfigTable]
 
+    @property
+    def is_preset(self) -> bool:
+        return self.source in [path.stem for path in PRESET_DIR.glob("*.toml")]
+
 
 @dataclass(frozen=True)
 class CommandTable:

@@ -9,7 +9,7 @@ from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals import store
 from nanochat.evals.core import Encode
 from nanochat.evals.hf import HuggingFaceModel
-from nanochat.evals.results import ModelFacts
+from nanochat.evals.results import ConversionFacts, ModelFacts
 from nanochat.inference.scoring import Scorer
 from nanochat.objectives.language_model import LanguageModel
 
@@ -62,6 +62,15 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
         next_token_flops = inherited["flops"] + own_next_token_flops  # inherited FLOPs count as next-token
         facts["training_flops"] = flops
         facts["ar_share"] = next_token_flops / flops if flops else None
+    if checkpoint.source != "base":
+        facts["is_chat"] = True
+    elif "tag" in inherited:
+        facts["conversion"] = ConversionFacts(
+            parent=inherited["tag"],
+            parent_is_chat=inherited.get("source", "base") != "base",
+            tokens=checkpoint.step * meta["total_batch_size"],
+            flops=checkpoint.flops()[0],
+        )
     if checkpoint.source == "base":
         facts["epochs"] = meta.get("epochs")
         facts["last_val_bpb"] = meta.get("val_bpb")

@@ -16,7 +16,7 @@ from nanochat.evals.settings import EvalSettings
 from nanochat.inference.scoring import Scoring
 from nanochat.model import speedups
 from nanochat.objectives import OBJECTIVES
-from nanochat.pipeline import costs, input_stages, speed, training_stages
+from nanochat.pipeline import conversion, costs, input_stages, speed, training_stages
 from nanochat.pipeline.request import speedrun_advice
 from nanochat.pipeline.setup import PlannedModel, SpeedrunSetup, bundle_flags, has_tasks, task_sizes
 from nanochat.pipeline.sizes import TaskSize
@@ -39,11 +39,15 @@ def pretraining_stage(setup: SpeedrunSetup, model: PlannedModel, bench_home: Pat
         saved = checkpoint.newest(checkpoint.tag_dir(model.tag))
         if saved:
             training_stages.refuse_other_run(saved, settings.changes_since(saved.meta))
+            if setup.parent:
+                training_stages.refuse_other_run(saved, conversion.parent_changes(saved, setup.parent))
             trained_on = saved.meta.get("shards", {})
             if input_stages.has_shards(trained_on):
                 training_stages.refuse_other_run(saved, shards.changes(trained_on, shards.fingerprint("train")))
-            saved.check(setup.tokenizer or Tokenizer.load())
-            plan = make_plan(settings, plan.config.vocab_size, saved.meta)  # a run keeps the defaults it began with
+            tokenizer = setup.tokenizer or Tokenizer.load()
+            saved.check(tokenizer)
+            # A run keeps the defaults that it began with.
+            plan = make_plan(settings, plan.config.vocab_size, saved.meta, tokenizer)
     steps_done = saved.step if saved else 0
 
     estimator = setup.estimator(model)
@@ -68,7 +72,7 @@ def pretraining_stage(setup: SpeedrunSetup, model: PlannedModel, bench_home: Pat
 
     steps = training_stages.rehearsed_steps(seconds / plan.steps)
     return Stage(
-        f"Pretrain {model.tag}",
+        f"Convert to {model.tag}" if setup.parent else f"Pretrain {model.tag}",
         detail,
         done=steps_done == plan.steps,
         command=torchrun(setup.ranks, "base_train", *model.flags, "--resume"),
@@ -134,13 +138,17 @@ def _rehearsed_items(setup: SpeedrunSetup, max_per_task: int) -> int:
 
 def table_flags(setup: SpeedrunSetup) -> list[str]:
     request = setup.request
-    flags = [*setup.tags, *request.config_flags("compare"), *request.batch_flags()]
-    return flags + bundle_flags(request) if has_tasks(request, setup.commands) else [*flags, "--only=bpb"]
+    flags = [*(model.tag for model in setup.compared), *request.config_flags("compare"), *request.batch_flags()]
+    if not has_tasks(request, setup.commands):
+        return [*flags, "--only=bpb"]
+    if setup.parent and setup.parent.is_chat and setup.parse("compare", flags).only is None:
+        flags.append("--only=base")  # it takes the chat tasks later, on the same terms as the others
+    return flags + bundle_flags(request)
 
 
 def table_stage(setup: SpeedrunSetup, options: Namespace) -> Stage:
     """`options` are compare's."""
-    context = max(model.plan.config.sequence_len for model in setup.models)
+    context = max(model.plan.config.sequence_len for model in setup.compared)
     batch_tokens = options.device_batch_size * context * setup.ranks
     settings = EvalSettings.from_flags(options)
 
@@ -160,7 +168,7 @@ def table_stage(setup: SpeedrunSetup, options: Namespace) -> Stage:
 
     work = [costs.starting(setup.machine)]
     split_tokens = 0 if options.only == "tasks" else _split_tokens(setup, settings)
-    for model in setup.models:
+    for model in setup.compared:
         work += _scoring(setup, model, settings, tasks, split_tokens)
     rehearsal_flags = [
         f"--max-per-task={_rehearsed_items(setup, options.max_per_task)}",
@@ -231,11 +239,11 @@ def ways_of(models: list[PlannedModel], ways: tuple[str, ...]) -> list[str]:
 
 def judging_stages(setup: SpeedrunSetup) -> list[Stage]:
     """There is none without an AR model as the judge, or without real prose to continue."""
-    judges = [model.tag for model in setup.models if not OBJECTIVES[model.objective].loss_is_bound]
+    judges = [model.tag for model in setup.compared if not OBJECTIVES[model.objective].loss_is_bound]
     if not judges or setup.request.generates_text or not _has_texts_to_continue(setup):
         return []
     work = [costs.starting(setup.machine)]
-    for model in setup.models:
+    for model in setup.compared:
         texts = JUDGED_TEXTS * len(ways_of([model], WAYS))
         estimator = setup.estimator(model, ranks=1)
         seconds = estimator.decoding_seconds(texts, generation.PROMPT_TOKENS, JUDGED_TOKENS, DECODING_BATCH)
@@ -244,7 +252,7 @@ def judging_stages(setup: SpeedrunSetup) -> list[Stage]:
     flags += ["--ways", *ways_of(setup.models, WAYS)]
     stage = Stage(
         "Measure quality against passes",
-        command=python("decode_eval", *setup.tags, *flags),
+        command=python("decode_eval", *(model.tag for model in setup.compared), *flags),
         work=work,
         memory=inference_bytes(setup),
     )
@@ -254,7 +262,7 @@ def judging_stages(setup: SpeedrunSetup) -> list[Stage]:
 def inference_bytes(setup: SpeedrunSetup, tokens: int = 0) -> float:
     """With all models loaded at once, for a pass of so many tokens or of the usual number."""
     tokens = max(tokens, setup.machine.scoring_tokens)
-    estimators = [setup.estimator(model) for model in setup.models]
+    estimators = [setup.estimator(model) for model in setup.compared]
     weights = sum(estimator.weight_bytes for estimator in estimators)
     return weights + max(estimator.forward_bytes(tokens) for estimator in estimators)
 

@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 
 from nanochat import dataset
+from nanochat.checkpoint import catalog
 from nanochat.common.errors import UserError
 from nanochat.common.files import base_dir, json_digest
 from nanochat.common.runtime import Runtime
 from nanochat.data import importer, readers, shards, world, world_chat, world_tasks
-from nanochat.data.tokenizer import read_asked, tokenizer_path
+from nanochat.data.tokenizer import Tokenizer, read_asked, tokenizer_path
 from nanochat.evals import bundle
 from nanochat.evals.hf import HuggingFaceModel
 from nanochat.model import backends
@@ -99,6 +100,31 @@ def demo_chat_stage(count: int) -> Stage:
     return Stage(f"Generate {count} conversations", action=write)
 
 
+def parent_stages(setup: SpeedrunSetup) -> list[Stage]:
+    """For a parent that brings its own tokenizer. That one replaces none: see `Tokenizer.keep`."""
+    parent = setup.parent
+    if parent is None or not parent.saved.stands_alone:
+        return []
+    size = parent.saved.bytes_to_download
+    tokenizer = parent.saved.tokenizer()
+
+    def fetch() -> None:
+        catalog.find(parent.name, quiet=True)
+        tokenizer.keep()
+
+    has_tokenizer = tokenizer_path().exists() and Tokenizer.load(tokenizer.digest).digest == tokenizer.digest
+    stage = Stage(
+        f"Fetch {parent.saved.tag}",
+        f"its weights, and its tokenizer of {tokenizer.vocab_size} tokens",
+        done=has_tokenizer and not size,
+        action=fetch,
+        work=[costs.downloading(size)],
+        download=size,
+        disk=size,
+    )
+    return [stage]
+
+
 def text_stages(setup: SpeedrunSetup) -> list[Stage]:
     """The shards, with the tokenizer as soon as it has its text."""
     if setup.request.data:
@@ -107,7 +133,7 @@ def text_stages(setup: SpeedrunSetup) -> list[Stage]:
         return _generated_text(setup)
     if shards.read_dir() != shards.write_dir():
         present = Stage(f"Use the shards in {shards.read_dir()}", done=True)
-        return [present, _tokenizer(setup, len(shards.all_paths()) * sizes.SHARD_CHARS)]
+        return [present, *_tokenizer(setup, len(shards.all_paths()) * sizes.SHARD_CHARS)]
     return _climbmix(setup)
 
 
@@ -115,6 +141,10 @@ def _imported_text(setup: SpeedrunSetup, paths: list[str]) -> list[Stage]:
     """The import of the user's own text, and the tokenizer. The text's size is guessed from its files'."""
     request = setup.request
     flags = request.config_flags("data_import", "tok_train", "base_train")  # it reports the epochs of the run
+    if setup.parent:  # whose run is not the preset's
+        plan = setup.models[0].plan
+        flags.append(f"--set=base_train.total-batch-size={plan.batch_size}")
+        flags += [f"--set=base_train.{name}.num-iterations={plan.steps}" for name in ("ar", "diffusion")]
     if request.text_field:
         flags.append(f"--text-field={request.text_field}")
     flags += paths
@@ -133,7 +163,7 @@ def _imported_text(setup: SpeedrunSetup, paths: list[str]) -> list[Stage]:
         disk=text_bytes / COMPRESSION,
         temporary_disk=text_bytes,  # it is shuffled on disk
     )
-    return [stage, _tokenizer(setup, text_bytes)]
+    return [stage, *_tokenizer(setup, text_bytes)]
 
 
 def _text_bytes(path: Path) -> float:
@@ -154,14 +184,14 @@ def _generated_text(setup: SpeedrunSetup) -> list[Stage]:
         work=[Work("import", text_bytes, text_bytes / IMPORTED_BYTES_PER_SECOND)],
         disk=text_bytes / COMPRESSION,
     )
-    return [stage, _tokenizer(setup, text_bytes)]
+    return [stage, *_tokenizer(setup, text_bytes)]
 
 
 def _climbmix(setup: SpeedrunSetup) -> list[Stage]:
     total = setup.parse("dataset", setup.request.config_flags("dataset")).num_files
     first = total if 0 < total <= TOKENIZER_SHARDS else TOKENIZER_SHARDS
     missing_first = len(dataset.missing_shards(first))
-    stages = [_shard_download(setup, first, missing_first), _tokenizer(setup, first * sizes.SHARD_CHARS)]
+    stages = [_shard_download(setup, first, missing_first), *_tokenizer(setup, first * sizes.SHARD_CHARS)]
     if total != first:
         missing_rest = len(dataset.missing_shards(total)) - missing_first
         stages.append(_shard_download(setup, total, missing_rest, needed_to_rehearse=False))
@@ -204,16 +234,20 @@ def _refuse_other_tokenizer(doc_cap: int, max_chars: int) -> None:
     )
 
 
-def _tokenizer(setup: SpeedrunSetup, text_chars: float) -> Stage:
+def _tokenizer(setup: SpeedrunSetup, text_chars: float) -> list[Stage]:
+    """A conversion trains none."""
+    if setup.parent:
+        return []
     flags = setup.request.config_flags("tok_train")
     options = setup.parse("tok_train", flags)
     if setup.tokenizer:
         _refuse_other_tokenizer(options.doc_cap, options.max_chars)
     chars = min(text_chars, options.max_chars)
-    return Stage(
+    stage = Stage(
         "Train the tokenizer",
         f"{setup.models[0].plan.config.vocab_size} tokens",
         done=setup.tokenizer is not None,
         command=python("tok_train", *flags),
         work=[costs.starting(setup.machine), Work("tokenizer", chars, chars / TOKENIZER_CHARS_PER_SECOND)],
     )
+    return [stage]

@@ -102,5 +102,5 @@ def _loss_and_gradient(network: GPT, objective: Objective, batches: list[Batch])
 
 
 def _relative_difference(ours: list[Tensor], theirs: list[Tensor]) -> float:
-    differences = [a - b for a, b in zip(ours, theirs, strict=True)]
-    return (torch.nn.utils.get_total_norm(differences) / torch.nn.utils.get_total_norm(theirs)).item()
+    norms = [(a - b).norm() for a, b in zip(ours, theirs, strict=True)]  # so that no third gradient is held
+    return (torch.nn.utils.get_total_norm(norms) / torch.nn.utils.get_total_norm(theirs)).item()

@@ -75,9 +75,12 @@ class Machine:
     def training_bytes(self, plan: Plan, ranks: int) -> float:
         return plan.peak_bytes(ranks, self.dtype.itemsize, self.dtype == torch.float16, self.kind == "mps")
 
+    def memory_of_a_rank(self, ranks: int) -> float:
+        return host_memory() / ranks if self.kind == "cpu" else self.memory
+
     def check_fits(self, what: str, bytes_for: Callable[[int], float], rows: int, ranks: int) -> None:
         """Refuse a device batch that cannot fit, and name one that should. `bytes_for` takes the rows."""
-        memory = host_memory() / ranks if self.kind == "cpu" else self.memory
+        memory = self.memory_of_a_rank(ranks)
         if LOWEST_SHARE_OF_ESTIMATE * bytes_for(rows) <= memory:
             return
         # A divisor of the device batch still divides the total batch.

@@ -26,7 +26,7 @@ from nanochat.pipeline.setup import PlannedModel
 from nanochat.pipeline.stage import Stage, TrainingRun, python
 
 # What the scratch directory takes from the real one, by links.
-INPUTS = ("tokenizer", "base_data_climbmix", "base_data", "eval_bundle", "task_data")
+INPUTS = ("tokenizer", "base_data_climbmix", "base_data", "eval_bundle", "task_data", "hub")
 # Of a loss, between a run and its resumed self. Some of a card's kernels are not deterministic.
 RESUME_TOLERANCES = {"cpu": 1e-5, "mps": 0.01, "cuda": 0.01}
 REPLY_SECONDS = 600
@@ -119,7 +119,10 @@ def _scratch_base_dir(schedule: StageSchedule) -> Iterator[None]:
         # A model that the config converts is an input too, unless this run makes it.
         named = [model.plan.settings.init_from for model in schedule.setup.models]
         parents = {catalog.split_name(name)[0] for name in named if name} - set(schedule.setup.tags)
-        names = [*INPUTS, *(f"{checkpoint.root_dir('base').name}/{tag}" for tag in parents)]
+        names = list(INPUTS)
+        for tag, source in map(catalog.split_source, parents):
+            if "/" not in tag:  # which a folder or a repository has
+                names.append(f"{checkpoint.root_dir(source).name}/{tag}")
         for name in [name for name in names if (real / name).exists()]:
             (scratch / name).parent.mkdir(exist_ok=True)
             (scratch / name).symlink_to(real / name)

@@ -11,7 +11,7 @@ from nanochat.common.errors import UserError
 from nanochat.common.flags import config_flags
 from nanochat.data.conversation import Conversations
 from nanochat.evals.chat import ChatTask
-from nanochat.train.settings import Settings
+from nanochat.train.settings import HORIZONS, Settings
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class SpeedrunRequest:
     config: str
     set: list[str]
     objectives: list[str]
-    recipe: str
+    recipe: str | None
+    init_from: str | None
     rl: bool
     data: list[str] | None
     text_field: str | None
@@ -59,9 +60,25 @@ class SpeedrunRequest:
         is_common = any(configs.has_key(layer.tables.get(table, {}), key) for layer in layers)
         return is_common or self.has_own_value(table, objective, key)
 
+    def own_values(self, table: str, objective: str) -> configs.ConfigTable:
+        """What the user's files and --set give this objective, without any preset. The last key has the last word."""
+        layers = [layer for layer in configs.read_layers(self.config, self.set) if not layer.is_preset]
+        tables = list(configs.command_tables(layers, table))
+        common = [each for each in tables if each.objective is None]
+        special = [each for each in tables if each.objective == objective]
+        values: configs.ConfigTable = {}
+        for each in common + special:
+            for key, value in each.keys.items():
+                name = key.replace("-", "_")
+                values.pop(name, None)
+                values[name] = value
+        return values
+
     def has_own_value(self, table: str, objective: str, key: str) -> bool:
         """Whether the objective's sub-table has the key, and so overrides its command's table."""
         layers = configs.read_layers(self.config, self.set)
+        if self.init_from and table == "base_train" and key.replace("-", "_") in HORIZONS:
+            layers = [layer for layer in layers if not layer.is_preset]  # a conversion has a budget of its own
         subtables = [layer.tables.get(table, {}).get(objective) for layer in layers]
         return any(isinstance(subtable, dict) and configs.has_key(subtable, key) for subtable in subtables)
 

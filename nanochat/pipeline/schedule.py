@@ -1,15 +1,16 @@
 """All stages of a speedrun, in order. Making the schedule checks every stage's settings, and writes nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nanochat.common import configs, units
 from nanochat.common.errors import UserError
 from nanochat.objectives import OBJECTIVES
-from nanochat.pipeline import base_stages, chat_stages, input_stages, sft_stages
+from nanochat.pipeline import base_stages, chat_stages, conversion, input_stages, sft_stages
 from nanochat.pipeline.request import Commands, SpeedrunRequest
 from nanochat.pipeline.setup import SpeedrunSetup, has_tasks, make_setup
 from nanochat.pipeline.stage import Stage
+from nanochat.train.plan import USABLE_MEMORY
 from nanochat.train.settings import HORIZONS, Settings
 
 
@@ -60,6 +61,7 @@ def make_schedule(
     if sft_stages.uses_demo_chat(setup):
         inputs.append(input_stages.demo_chat_stage(sft_stages.demo_conversations(setup)))
     inputs += input_stages.kernel_stages(setup)
+    inputs += input_stages.parent_stages(setup)
     notes = _notes(setup) + _memory_notes(setup, models)
     return StageSchedule(setup, inputs + text, models, _served_models(setup), notes)
 
@@ -75,6 +77,9 @@ def _chat_stages(setup: SpeedrunSetup, epoch_steps: dict[str, int]) -> list[Stag
     if sft_stages.uses_demo_chat(setup):
         stages.append(chat_stages.quiz_stage(setup, "sft"))
     if _has_chat_eval(setup):
+        if setup.parent and setup.parent.is_chat:
+            [of_parent] = chat_stages.chat_eval_stages(setup, setup.compared[0], "sft")
+            stages.append(replace(of_parent, name="Evaluate the parent"))
         for model in setup.models:
             stages += chat_stages.chat_eval_stages(setup, model, "sft")
     if setup.request.rl:
@@ -98,6 +103,17 @@ def _public_chat_sets(setup: SpeedrunSetup) -> set[tuple[str, str]]:
 
 
 def _served_models(setup: SpeedrunSetup) -> list[str]:
+    """A parent is served last. Its models may be large, so the list ends where a device's memory does."""
+    names = _trained_models(setup)
+    if setup.parent is None:
+        return names
+    names.append(setup.parent.name_with_source)
+    estimator = setup.estimator(setup.models[0])
+    free = USABLE_MEMORY * setup.machine.memory_of_a_rank(1) - estimator.forward_bytes(setup.machine.scoring_tokens)
+    return names[: max(1, int(free / estimator.weight_bytes))]
+
+
+def _trained_models(setup: SpeedrunSetup) -> list[str]:
     """Models that can infill come first, and their base models after them, for the page's infill tab."""
     infilling = [model.tag for model in setup.models if "infill" in OBJECTIVES[model.objective].controls]
     tags = infilling + [tag for tag in setup.tags if tag not in infilling]
@@ -119,7 +135,7 @@ def _memory_notes(setup: SpeedrunSetup, stages: list[Stage]) -> list[str]:
 
 def _notes(setup: SpeedrunSetup) -> list[str]:
     request = setup.request
-    notes = []
+    notes = _conversion_notes(setup)
     if not has_tasks(request, setup.commands):
         notes.append(
             "CORE is skipped, to download nothing. To add it, pass --eval-bundle PATH, or run `compare` afterwards."
@@ -132,22 +148,39 @@ def _notes(setup: SpeedrunSetup) -> list[str]:
     return notes + _unheeded_assignments(setup)
 
 
+def _conversion_notes(setup: SpeedrunSetup) -> list[str]:
+    if setup.parent is None:
+        return []
+    notes = [f"The parent, {setup.parent.name}, is {setup.parent.describe()}."]
+    for model in setup.models:
+        plan = model.plan
+        notes.append(
+            f"{model.tag} gets {plan.tokens / plan.config.scaling_params:.2g} tokens a parameter. For more or fewer, "
+            f"add --set base_train.{model.objective}.target-param-data-ratio=TOKENS before it has begun."
+        )
+    return notes
+
+
 def _unheeded_assignments(setup: SpeedrunSetup) -> list[str]:
     """A note for each --set that does not reach some objective."""
     request = setup.request
     changed = [configs.split_assignment(assignment)[0] for assignment in request.set]
     notes = []
     for table, *subtable, key in changed:
+        setting = key.replace("-", "_")
+        if setup.parent and (table == "tok_train" or (table == "base_train" and setting in conversion.SHAPE)):
+            notes.append(f"{table}.{key} does not count, since the parent gives the tokenizer and the shape.")
+            continue
         for model in setup.models:
             objective = model.objective
             if subtable not in ([], [objective]):
                 continue
-            is_horizon = table == "base_train" and key.replace("-", "_") in HORIZONS
-            if is_horizon and request.recipe == "best" and OBJECTIVES[objective].loss_is_bound:
+            is_horizon = table == "base_train" and setting in HORIZONS
+            if is_horizon and request.recipe == "best" and not setup.parent and OBJECTIVES[objective].loss_is_bound:
                 if subtable:
                     notes.append(f"--recipe best gives {objective} the FLOPs of AR, so its own {key} does not count.")
                 continue
-            has_other_horizon = is_horizon and _horizon(model.plan.settings) != key.replace("-", "_")
+            has_other_horizon = is_horizon and _horizon(model.plan.settings) != setting
             is_overridden = has_other_horizon or request.has_own_value(table, objective, key)
             has_own_set = any(names[:2] == [table, objective] and _are_rivals(names[-1], key) for names in changed)
             if is_overridden and not has_own_set:

@@ -5,6 +5,7 @@ import tempfile
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nanochat.common.configs import TABLES
 from nanochat.common.errors import UserError, suggest
@@ -14,12 +15,15 @@ from nanochat.data import world_tasks
 from nanochat.data.tokenizer import Tokenizer, asked_vocab_size, check_vocab_size, tokenizer_path
 from nanochat.evals import bundle
 from nanochat.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
-from nanochat.pipeline import sizes
+from nanochat.pipeline import conversion, sizes
+from nanochat.pipeline.conversion import Parent
 from nanochat.pipeline.costs import Estimator
 from nanochat.pipeline.machine import Machine, named_machine, this_machine
 from nanochat.pipeline.request import Commands, SpeedrunRequest, speedrun_advice
 from nanochat.pipeline.sizes import TaskSize
+from nanochat.train.conversion import shape_flags
 from nanochat.train.plan import Plan, make_plan
+from nanochat.train.settings import Settings
 
 WORLD_SEED = 0
 
@@ -46,10 +50,22 @@ class SpeedrunSetup:
     ranks: int
     tokenizer: Tokenizer | None
     models: list[PlannedModel]
+    parent: Parent | None = None
 
     @property
     def tags(self) -> list[str]:
         return [model.tag for model in self.models]
+
+    @property
+    def compared(self) -> list[PlannedModel]:
+        """The models of the table. A parent comes first, with its name as its tag and a plan that is never trained."""
+        if self.parent is None:
+            return self.models
+        config = self.parent.saved.config
+        shape: dict[str, Any] = shape_flags(self.parent.saved)
+        settings = Settings(model_tag=self.parent.name, architecture=config.architecture, num_iterations=1)
+        settings = replace(settings, **shape)
+        return [PlannedModel(make_plan(settings, config.vocab_size), flags=[]), *self.models]
 
     def estimator(self, model: PlannedModel, ranks: int | None = None) -> Estimator:
         return Estimator(model.plan, self.machine, ranks or self.ranks)
@@ -74,8 +90,14 @@ def make_setup(request: SpeedrunRequest, commands: Commands) -> SpeedrunSetup:
     for table in TABLES:  # also those of stages that will not run, so that no mistake goes unnoticed
         positional = ["-"] if table == "data_import" else []
         commands.parse(table, [*request.config_flags(table), *positional])
-    tokenizer = Tokenizer.load() if tokenizer_path().exists() else None
-    vocab_size = _vocab_size(request, commands, tokenizer)
+    parent = conversion.find_parent(request.init_from) if request.init_from else None
+    tokenizer: Tokenizer | None
+    if parent:
+        tokenizer = parent.saved.tokenizer()
+        vocab_size = tokenizer.vocab_size
+    else:
+        tokenizer = Tokenizer.load() if tokenizer_path().exists() else None
+        vocab_size = _vocab_size(request, commands, tokenizer)
     if request.gpu:
         machine = named_machine(request.gpu, request.nproc or 1)
     else:
@@ -83,7 +105,7 @@ def make_setup(request: SpeedrunRequest, commands: Commands) -> SpeedrunSetup:
         with speedrun_advice(request, "base_train"):
             machine = this_machine(device_type, request.nproc or 1)
 
-    models = [_model(request, commands, machine, objective, vocab_size) for objective in request.objectives]
+    models = [_model(request, commands, machine, objective, vocab_size, parent) for objective in request.objectives]
     if len({model.tag for model in models}) < len(models):
         raise UserError(f"{request.config} gives two objectives one model-tag. Move it to [base_train.OBJECTIVE].")
     ranks = request.nproc or _most_ranks(machine, [model.plan for model in models])
@@ -91,12 +113,14 @@ def make_setup(request: SpeedrunRequest, commands: Commands) -> SpeedrunSetup:
         check_gpu_count(ranks)
     fitted = []
     for model in models:
+        if parent:
+            conversion.check_fits(model.plan, machine, ranks, parent)
         with speedrun_advice(request, "base_train", model.objective):
             plan = machine.fit(model.plan, ranks)
             plan.micro_batches(ranks)
             check_training_memory(plan, machine, ranks)
         fitted.append(replace(model, plan=plan))
-    return SpeedrunSetup(request, commands, machine, ranks, tokenizer, fitted)
+    return SpeedrunSetup(request, commands, machine, ranks, tokenizer, fitted, parent)
 
 
 def _vocab_size(request: SpeedrunRequest, commands: Commands, tokenizer: Tokenizer | None) -> int:
@@ -124,7 +148,12 @@ def training_flags(request: SpeedrunRequest, command: str, objective: str) -> li
 
 
 def _model(
-    request: SpeedrunRequest, commands: Commands, machine: Machine, objective: str, vocab_size: int
+    request: SpeedrunRequest,
+    commands: Commands,
+    machine: Machine,
+    objective: str,
+    vocab_size: int,
+    parent: Parent | None = None,
 ) -> PlannedModel:
     """The flags that base_train will get for this objective, and the plan that they give."""
     flags = training_flags(request, "base_train", objective) + bundle_flags(request)
@@ -137,7 +166,9 @@ def _model(
                 f"The objective {objective} has no {part}, which a speedrun needs. Name others with --objectives, "
                 "and train this one with base_train."
             )
-    if request.recipe == "best" and kind.loss_is_bound:
+    if parent:
+        flags += conversion.conversion_flags(request, machine, parent, objective)
+    elif request.recipe == "best" and kind.loss_is_bound:
         if kind.named_recipe("best") != kind.named_recipe("plain"):
             flags.append("--recipe=best")
         ar = _model(request, commands, machine, DEFAULT_OBJECTIVE, vocab_size)
@@ -149,7 +180,8 @@ def _model(
         flags.append("--fp8")
     settings = commands.parse_pretraining(flags)
     with speedrun_advice(request, "base_train", objective):
-        return PlannedModel(make_plan(settings, vocab_size), flags)
+        tokenizer = parent.saved.tokenizer() if parent else None
+        return PlannedModel(make_plan(settings, vocab_size, tokenizer=tokenizer), flags)
 
 
 def _most_ranks(machine: Machine, plans: list[Plan]) -> int:
