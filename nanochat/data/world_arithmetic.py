@@ -1,10 +1,9 @@
 """The demo's questions for the calculator: all arithmetic but the sums of two digits, which its models know."""
 
+import operator
 import random
 import re
 import zlib
-
-from nanochat.calculator import calculate
 
 # fmt: off
 SPELLINGS = {"+": ("+", "plus"), "-": ("-", "minus"), "*": ("*", "times", "times", "x", "multiplied by"),
@@ -18,6 +17,7 @@ SENTENCES = {
     "/": ("Divide {a} by {b}.", "Split {a} into {b}."),
 }
 # fmt: on
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 BY_ZERO = "I cannot divide by 0."
 
 
@@ -27,7 +27,7 @@ def draw(rng: random.Random, held_out: bool) -> tuple[str, str]:
         terms = _draw_terms(rng)
         is_known_by_heart = re.fullmatch(r"\d\+\d", "".join(terms))
         if not is_known_by_heart and _is_held_out(terms[::2]) == held_out:
-            return _question(terms, rng), _reply("".join(terms))
+            return _question(terms, rng), _reply(terms)
 
 
 def _is_held_out(operands: list[str]) -> bool:
@@ -64,10 +64,20 @@ def _question(terms: list[str], rng: random.Random) -> str:
     return rng.choice(FRAMES).format(" ".join(words))
 
 
-def _reply(expression: str) -> str:
+def _evaluate(terms: list[str]) -> float:
+    """Split at the sign that is applied last."""
+    if len(terms) == 1:
+        return float(terms[0]) if "." in terms[0] else int(terms[0])
+    sums = [index for index, term in enumerate(terms) if term in ("+", "-")]
+    last = max(sums, default=len(terms) - 2)
+    return OPERATIONS[terms[last]](_evaluate(terms[:last]), _evaluate(terms[last + 1 :]))
+
+
+def _reply(terms: list[str]) -> str:
     """It repeats the calculator's result. Long decimals trail off, since a tiny model can copy but not round."""
-    result = calculate(expression)
-    if result is None:
+    try:
+        result = str(_evaluate(terms))
+    except ZeroDivisionError:
         return BY_ZERO
     whole, _, decimals = result.removesuffix(".0").partition(".")
     if not decimals:
@@ -76,4 +86,4 @@ def _reply(expression: str) -> str:
         spoken = f"{result}."
     else:
         spoken = f"{whole}.{decimals[:3]}..."
-    return f"<<{expression}={result}>> That makes {spoken}"
+    return f"<<{''.join(terms)}={result}>> That makes {spoken}"
