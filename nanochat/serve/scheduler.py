@@ -49,7 +49,7 @@ class Generation:
         # It has no size limit, so that a slow reader never holds up a worker. The requests' max_tokens bound it.
         self.arrived: asyncio.Queue[list[Frame] | Exception | None] = asyncio.Queue()  # None comes last
         self.sequences = [
-            ServedSequence(model_name, request, index, len(requests), every_pass, self._deliver)
+            ServedSequence(model_name, request, index, self, len(requests), every_pass, self._deliver)
             for index, request in enumerate(requests)
         ]
         self.open = set(range(len(requests)))  # the indices of those that the worker has yet to finish

@@ -22,7 +22,8 @@ class ServedSequence:
     model_name: str
     request: GenerationRequest
     index: int
-    n_siblings: int  # the sequences of its HTTP request, itself included
+    owner: object  # stands for its HTTP request
+    n_siblings: int  # the sequences of that request, itself included
     every_pass: bool  # whether each pass is to have a frame of its own
     deliver: Callable[[list[Frame] | Exception], None]  # to the event loop, from any thread
     is_stopped: bool = False  # set by the event loop, once nobody waits for it

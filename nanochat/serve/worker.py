@@ -6,7 +6,7 @@ whatever has had the device least, and send what is new to the event loop.
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -118,20 +118,28 @@ class Worker:
         self.used_seconds = {task: seconds for task, seconds in self.used_seconds.items() if task.is_live}
 
     def _admit(self) -> None:
-        """In the order of arrival. Nothing overtakes a sequence that waits for room in the same batch."""
-        still_waiting = []
-        full: set[ContinuousBatch] = set()
-        for sequence in self.waiting:
-            if len(self.running) < self.max_batch and self._try_to_start(sequence, full):
-                self.running.append(sequence)
-            else:
-                still_waiting.append(sequence)
-        self.waiting = still_waiting
+        """Every HTTP request's first sequence comes before any second one, and so on. Ties go by arrival.
 
-    def _try_to_start(self, sequence: ServedSequence, full: set[ContinuousBatch]) -> bool:
+        Nothing overtakes a sequence that waits for room in the same batch.
+        """
+        if not self.waiting:
+            return
+        n_ahead = Counter(sequence.owner for sequence in self.running)
+        rank = {}  # of each waiting sequence: how many of its own request's are running, or wait before it
+        for sequence in self.waiting:
+            rank[sequence] = n_ahead[sequence.owner]
+            n_ahead[sequence.owner] += 1
+        full: set[ContinuousBatch] = set()
+        for sequence in sorted(self.waiting, key=rank.__getitem__):
+            if len(self.running) < self.max_batch and self._try_to_start(sequence, rank[sequence], full):
+                self.running.append(sequence)
+                self.waiting.remove(sequence)
+
+    def _try_to_start(self, sequence: ServedSequence, rank: int, full: set[ContinuousBatch]) -> bool:
         task: Task
         if isinstance(sequence.request, Gap):
-            if sum(isinstance(each, GapFilling) for each in self.used_seconds) == MAX_GAPS:
+            n_gaps = sum(isinstance(each, GapFilling) for each in self.used_seconds)
+            if rank > 0 or n_gaps == MAX_GAPS:  # gaps share no pass, so a request would gain nothing by two at once
                 return False
             task = GapFilling(self.engines[sequence.model_name], sequence, self.gap_threads)
         else:

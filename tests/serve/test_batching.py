@@ -160,6 +160,22 @@ def test_a_gap_gives_way_while_it_plans_and_can_be_stopped_there(engines):
     assert not has_frames and after.finish
 
 
+@pytest.mark.parametrize("is_gap", [False, True])
+def test_a_request_for_many_texts_does_not_keep_another_waiting_for_them_all(engines, is_gap):
+    scheduler = make_scheduler(engines, batch_size=4)
+    engine = engines["diffusion"]
+    request = gap(engine) if is_gap else plain(engine, 4, 16)
+
+    async def race():
+        many = scheduler.submit("diffusion", [request] * 32, never)
+        await last_update(scheduler, "diffusion", request)
+        n_open = len(many.open)
+        many.stop_all()
+        return n_open
+
+    assert asyncio.run(race()) >= (29 if is_gap else 16)
+
+
 def test_frames_are_joined_unless_every_pass_is_wanted_and_one_sequence_can_be_stopped(engines):
     scheduler = make_scheduler(engines)
     requests = [plain(engines["ar"], 3, 2000), plain(engines["ar"], 3, 20)]
