@@ -1,5 +1,6 @@
 """What the event loop and a worker's thread hand each other: sequences one way, and frames the other."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class ServedSequence:
     n_siblings: int  # the sequences of that request, itself included
     every_pass: bool  # whether each pass is to have a frame of its own
     deliver: Callable[[list[Frame] | Exception], None]  # to the event loop, from any thread
-    is_stopped: bool = False  # set by the event loop, once nobody waits for it
+    is_stopped: bool = False  # set once nobody waits for it, as a rule by the event loop
 
     # These belong to the worker's thread.
     seconds: float = 0.0
@@ -40,6 +41,8 @@ class ServedSequence:
         self.is_done = update.finish is not None
 
     def fail(self, error: Exception) -> None:
+        # The traceback's variables hold the failed pass's tensors, whose memory the next pass may need.
+        traceback.clear_frames(error.__traceback__)
         self.error = error
         self.is_done = True
 

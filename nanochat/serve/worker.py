@@ -90,10 +90,15 @@ class Worker:
 
     def _work(self) -> None:
         while self._read_inbox():
-            self._drop_stopped()
-            self._admit()
-            self._run_one_pass()
-            self._send()
+            try:
+                self._drop_stopped()
+                self._admit()
+                self._run_one_pass()
+                self._send()
+            except Exception as error:  # outside a pass. If it ended the thread, all requests would wait for ever.
+                for sequence in self.waiting + self.running:
+                    sequence.is_stopped = True
+                    sequence.deliver(error)
 
     def _read_inbox(self) -> bool:
         """Returns False once there is nothing left to do."""

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -210,6 +211,30 @@ def test_a_failure_reaches_its_own_request_and_the_worker_goes_on(engines):
         return await last_update(scheduler, "ar", good)
 
     assert asyncio.run(ask()).tokens == engines["ar"].model.generate([good])[0].tokens
+
+
+def test_a_failure_between_passes_is_reported_too(engines):
+    scheduler = make_scheduler(engines)
+    good = plain(engines["ar"], 3, 4)
+
+    async def ask():
+        unmeasurable = replace(good, closing=None)
+        with pytest.raises(TypeError):
+            [frame async for frame in scheduler.submit("ar", [good, unmeasurable], never)]
+        return await last_update(scheduler, "ar", good)
+
+    served = asyncio.run(asyncio.wait_for(ask(), 30))
+    assert served.tokens == engines["ar"].model.generate([good])[0].tokens
+
+
+def test_the_error_of_a_failed_pass_does_not_keep_its_cache(engines):
+    scheduler = make_scheduler(engines)
+    good = plain(engines["ar"], 3, 4)
+    together(scheduler, [("ar", good)])
+    store = weakref.ref(scheduler.workers[0].batches["ar"].decoder.forward.cache.store)
+    with pytest.raises(IndexError) as kept:
+        together(scheduler, [("ar", replace(good, prompt=[10**6]))])
+    assert kept.value.__traceback__ and store() is None
 
 
 def say(text, **more):
