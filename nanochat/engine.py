@@ -316,6 +316,8 @@ class CommittedText:
     def take(self, update: Update) -> str:
         """The text that this update adds, which may be none."""
         committed = new_tokens(self.request, update.tokens[: update.committed])
+        if committed[-1:] == [self.engine.tokenizer.special["python_end"]] and not update.finish:
+            committed = committed[:-1]  # how it is shown depends on the next token: see `Engine.pieces`
         for piece in self.engine.pieces(committed[self.n_tokens :]):
             self.n_tokens += 1
             self._unsent += self._utf8.decode(piece or b"")

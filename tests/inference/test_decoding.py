@@ -18,7 +18,7 @@ from nanochat.engine import CommittedText, Engine
 from nanochat.evals import generation as quality
 from nanochat.inference.sampling import MODES, ORDERS, SamplingParams
 from nanochat.inference.scoring import Scoring, Span
-from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest
+from nanochat.inference.sequence import MASK, ForwardInput, GenerationRequest, Update
 from nanochat.infill.templates import make_template, with_length, with_template
 from nanochat.model import graphs
 from nanochat.model.cache import KVCache
@@ -357,6 +357,20 @@ def test_committed_text_is_whole_characters_and_stops_where_told():
             pieces += [] if stream.finish else [stream.take(update)]
         assert "".join(pieces) == expected
         assert stream.finish == "stop"
+
+
+def test_committed_text_does_not_depend_on_how_passes_are_joined():
+    """The model makes up an output for a call that failed, so the call's end and that output come in two passes."""
+    special = BYTES.special
+    tokens = [special["python_start"], *b"x", special["python_end"], special["output_start"], *b"1"]
+    tokens += [special["output_end"], special["python_end"]]
+    engine = Engine("ar", random_model("ar", 265), BYTES, True)
+    request = engine.text_request("", len(tokens), engine.sampling())
+    for cut in range(len(tokens) + 1):
+        stream = CommittedText(engine, request)
+        first = stream.take(Update(0, [], tokens[:cut], cut, passes=1, finish=None))
+        rest = stream.take(Update(0, [], tokens, len(tokens), passes=2, finish="length"))
+        assert first + rest == "<<x=1>>>>"
 
 
 def test_entropy_exposes_a_sampler_that_repeats_itself():
