@@ -20,6 +20,7 @@ from nanochat.serve.refusals import Refusal
 from nanochat.serve.streaming import Json
 
 MAX_TOP = 20  # alternatives for each token
+MAX_ALTERNATIVES = 200_000  # in one answer. Nobody else is served while they become JSON, for up to a second.
 EXACT_MODES = ("auto", "causal", "speculative")  # in which a block model writes its causal stream's very tokens
 CERTAIN = TokenLogProbs(drawn=0.0, top=[])  # of the calculator's output, which follows from its call
 
@@ -43,6 +44,16 @@ def require_exact(engine: Engine, sampling: SamplingParams) -> None:
     else:
         message = f"{engine.label} has no exact logprobs. Leave that out, or use an AR or a block model."
     raise Refusal(message, "logprobs", "unsupported_parameter")
+
+
+def require_few_enough(n_tokens: int, n_top: int, param: str) -> None:
+    """`n_tokens` is the most that the answer's choices can have together."""
+    if n_tokens * n_top > MAX_ALTERNATIVES:
+        message = (
+            f"{param} is {n_top}, for up to {n_tokens} tokens, and an answer holds at most {MAX_ALTERNATIVES} "
+            f"alternatives. Lower it to {MAX_ALTERNATIVES // n_tokens}, or ask for fewer texts or tokens."
+        )
+        raise Refusal(message, param, "invalid_value")
 
 
 @torch.inference_mode()

@@ -89,6 +89,7 @@ async def chat(body: ChatBody, connection: Request, service: ServiceOfApp) -> Re
         raise Refusal("top_logprobs needs logprobs. Set that to true.", "top_logprobs", "invalid_value")
     request, n_dropped = service.chat_request(engine, body, body.messages)
     if body.logprobs:
+        logprobs.require_few_enough((body.n or 1) * request.max_tokens, body.top_logprobs or 0, "top_logprobs")
         request = replace(request, sampling=_with_logprobs(engine, request.sampling, body.top_logprobs or 0))
     choices = [Choice(engine, each, body.stop or ()) for each in _samples(request, body.n)]
     response = await _respond(service, Answer(engine, choices, len(request.prompt), is_chat=True), body, connection)
@@ -103,8 +104,13 @@ async def complete(body: CompletionBody, connection: Request, service: ServiceOf
     _check_combination(body)
     prompts = [_read_prompt(engine, given) for given in _list_prompts(body)]
     requests = [_completion_request(service, engine, body, prompt) for prompt in prompts]
+    n_echoed = sum(len(prompt.tokens) for prompt in prompts) if body.echo else 0
+    n_tokens = (body.n or 1) * (n_echoed + sum(request.max_tokens for request in requests))
+    logprobs.require_few_enough(n_tokens, body.logprobs or 0, "logprobs")
     choices = []
     for prompt, request in zip(prompts, requests, strict=True):
+        if body.echo and await connection.is_disconnected():  # each prompt may take a pass to score
+            return Response()
         echo = await _echo(service, engine, prompt, body.logprobs) if body.echo else NOTHING
         choices += [Choice(engine, each, body.stop or (), echo, len(prompt.text)) for each in _samples(request, body.n)]
     n_suffix_tokens = len(engine.tokenizer.encode(body.suffix or ""))
