@@ -21,7 +21,7 @@ from nanochat.infill.gap import make_gap
 from nanochat.lists import BatchLimit, Response
 
 Conversation = str | Sequence[Message]  # a string is the user's only message
-Stop = str | Sequence[str]
+Stop = str | Sequence[str] | None
 DEFAULT_OPTIONS = {"temperature": 0.8, "top_k": 50}
 LONGEST_SCORED = 8192  # tokens, even past the model's context. Memory grows with the square of this.
 

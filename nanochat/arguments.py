@@ -127,8 +127,10 @@ def texts(name: str, value: object) -> list[str]:
 
 
 def stop_texts(name: str, value: object) -> list[str]:
-    """The same, but the list may be empty."""
-    return [] if is_list(value) and not value else texts(name, value)
+    """The same, but there may be none."""
+    if value is None or (is_list(value) and not value):
+        return []
+    return texts(name, value)
 
 
 def messages(name: str, value: object) -> list[Message]:
@@ -169,5 +171,6 @@ SAMPLING_CHECKS = {
 
 
 def sampling_options(options: Mapping[str, object]) -> dict[str, Any]:
-    """Those among the options that `Engine.sampling` takes."""
-    return {name: check(name, options[name]) for name, check in SAMPLING_CHECKS.items() if name in options}
+    """Those among the options that `Engine.sampling` takes. None is no value, here as there."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: check(name, given[name]) for name, check in SAMPLING_CHECKS.items() if name in given}

@@ -182,3 +182,12 @@ def test_a_trace_is_a_picture_in_which_text_stays_text(tmp_path):
     for path in (tmp_path / "gap.png", tmp_path / "gap.svg" / "inside.svg", None):
         with pytest.raises(nanochat.UserError):
             gap.trace.save(path)
+
+
+@EVERY_OBJECTIVE
+def test_none_switches_an_option_off(name):
+    model = model_of(name)
+    unset = dict.fromkeys(["temperature", "top_k", "top_p", "mode", "order", "block", "steps", "refine", "stop"])
+    plain = model.generate(PROMPTS, 12, seed=0, temperature=1, top_k=0)
+    assert model.generate(PROMPTS, 12, seed=0, **unset) == plain
+    assert model.generate(PROMPTS, 12, seed=0) != plain

@@ -29,18 +29,18 @@ TOO_LONG = "Mia " * 100
 
 # For each argument, some right values and its own wrong ones.
 DECODING = {
-    "temperature": ([0, 1, np.float32(0.5)], [*NOT_NUMBER, None, -1, 101]),
-    "top_k": ([0, np.int64(3), 10**9], [*NOT_NUMBER, None, -1, 1.5]),
-    "top_p": ([0, 0.5, 1], [*NOT_NUMBER, None, 1.5]),
+    "temperature": ([None, 0, 1, np.float32(0.5)], [*NOT_NUMBER, -1, 101]),
+    "top_k": ([None, 0, np.int64(3), 10**9], [*NOT_NUMBER, -1, 1.5]),
+    "top_p": ([None, 0, 0.5, 1], [*NOT_NUMBER, 1.5]),
     "seed": ([None, -1, 2**64 - 1, np.uint8(1)], [*NOT_NUMBER, 0.5, 2**64, -(2**63) - 1]),
     "max_tokens": ([2, np.int32(3)], [*NOT_COUNT, None]),
     "min_tokens": ([None, 0, 2], [*NOT_NUMBER, -1, 1.0, 99]),
-    "order": (["ancestral"], [*NOT_TEXT, "", "best", ["ancestral"]]),
-    "steps": ([1, 2], [*NOT_COUNT, None]),
-    "block": ([4], [*NOT_COUNT, None]),
-    "refine": ([0, 0.2], [*NOT_NUMBER, None, 2]),
+    "order": ([None, "ancestral"], [True, 1, 0.5, "", "best", ["ancestral"]]),
+    "steps": ([None, 1, 2], NOT_COUNT),
+    "block": ([None, 4], NOT_COUNT),
+    "refine": ([None, 0, 0.2], [*NOT_NUMBER, 2]),
 }
-STOP = {"stop": (["a", "", [], ("a", "b")], NOT_TEXT)}
+STOP = {"stop": ([None, "a", "", [], ("a", "b")], [True, False, 1, 0.5])}
 DETAILS = {"details": ([True, False], [None, 1, "yes", []])}
 BATCH = {"batch_size": ([None, 1], NOT_COUNT)}
 TEXT = (["Mia", "", "é😀\0"], [*NOT_TEXT, [], ["Mia"], TOO_LONG])
