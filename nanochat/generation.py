@@ -50,6 +50,10 @@ class Trace:
         """Jupyter calls this."""
         return unmasking.svg_figure(self._engine, self._before, [self._part()])
 
+    def __deepcopy__(self, memo: object) -> "Trace":
+        """It never changes. `dataclasses.asdict`, and so pandas, would otherwise copy the model with each output."""
+        return self
+
     def __repr__(self) -> str:
         return f"<Trace of {self._response.passes} passes>"
 

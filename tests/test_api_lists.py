@@ -1,5 +1,6 @@
 """The Python API's lists, seeds and details."""
 
+import dataclasses
 import math
 import random
 from xml.etree import ElementTree
@@ -191,3 +192,8 @@ def test_none_switches_an_option_off(name):
     plain = model.generate(PROMPTS, 12, seed=0, temperature=1, top_k=0)
     assert model.generate(PROMPTS, 12, seed=0, **unset) == plain
     assert model.generate(PROMPTS, 12, seed=0) != plain
+
+
+def test_a_record_as_a_dict_does_not_copy_the_model():
+    out = model_of("diffusion").generate("Mia", 4, details=True)
+    assert dataclasses.asdict(out)["trace"] is out.trace
