@@ -12,7 +12,7 @@ __all__ = ["UserError", "load"]
 
 
 def load(name: str | PathLike[str], device_type: str = "", **unknown: object) -> "Model":
-    """A base model's tag, sft/TAG, rl/TAG, an exported folder, or a Hugging Face repository that holds one."""
+    """A base model's tag, sft/TAG, rl/TAG, or a folder or hub repository with an export or nanochat's files."""
     from nanochat import api  # here, so that `import nanochat` does not wait for torch
 
     return api.load(name, device_type, unknown)

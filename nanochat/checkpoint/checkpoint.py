@@ -115,7 +115,7 @@ class Checkpoint:
 
     @cached_property
     def meta(self) -> CheckpointMeta:
-        meta = json.loads(self.meta_path.read_text(encoding="utf-8"))
+        meta = json.loads(self.meta_path.read_bytes())
         if not isinstance(meta, dict):
             raise ValueError("it is no JSON object")
         return revisions.with_batch_size(meta)

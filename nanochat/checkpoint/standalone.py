@@ -17,6 +17,7 @@ from nanochat.common.errors import UserError, say
 from nanochat.data.tokenizer import Tokenizer
 
 TOKENIZER = "tokenizer.pkl"
+LFS_POINTER = b"version https://git-lfs."  # starts the note that git leaves in place of a large file
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,17 @@ def find(place: str, step: int | None, said_source: str, default_source: str) ->
     is_export = export.CONFIG in file_names and export.TOKENIZER in file_names
     if is_export:
         small_files = [export.CONFIG, export.TOKENIZER]
+        weights_file = export.WEIGHTS
     else:
         flat = FlatFolder(folder, _choose_step(place, file_names, step), given_name=place)
         small_files = [flat.meta_path.name, TOKENIZER]
+        weights_file = flat.model_path.name
     if repository:
         repository.remember()
         for name in small_files:
             repository.fetch(name)
+    for name in [*small_files, weights_file]:
+        _refuse_lfs_pointer(folder / name)
 
     found: Checkpoint
     if is_export:
@@ -81,7 +86,7 @@ def find(place: str, step: int | None, said_source: str, default_source: str) ->
     else:
         found = _with_source(flat, said_source, default_source)
     if repository:
-        return replace(found, bytes_to_download=repository.missing_bytes(found.model_path.name))
+        return replace(found, bytes_to_download=repository.missing_bytes(weights_file))
     return found
 
 
@@ -92,8 +97,22 @@ def with_weights(found: Checkpoint) -> Checkpoint:
     return replace(found, bytes_to_download=0)
 
 
+def _refuse_lfs_pointer(path: Path) -> None:
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
+        raise UserError(
+            f"{path} is only a Git LFS pointer, and not the file itself. "
+            f"Install Git LFS, and run `git lfs install && git lfs pull` in {path.parent}."
+        )
+
+
 def _look_up(place: str) -> hub.Repository:
     """What looks like a mistyped path is not sent to the hub."""
+    if os.path.isfile(os.path.expanduser(place)):
+        raise UserError(f"{place} is a file. Name the folder that it is in.")
     if not hub.NAME.fullmatch(place):
         raise UserError(f"There is no folder {place}. Check the path. A hub repository is named as OWNER/NAME.")
     parent = Path(place).parent
@@ -111,8 +130,8 @@ def _choose_step(place: str, file_names: Collection[str], step: int | None) -> i
     steps = sorted(int(match[1]) for match in matches if match)
     if not steps:
         raise UserError(
-            f"{place} was not written by `nanochat export`, and has no model_<step>.pt of nanochat's. "
-            "Name a folder or a repository of one of those kinds, or a tag."
+            f"{place} has neither an export's {export.TOKENIZER} and {export.CONFIG}, nor nanochat's model_<step>.pt. "
+            "Name a folder or a repository that has those at its top level, or a tag."
         )
     if step is None:
         step = steps[-1]

@@ -71,5 +71,5 @@ def test_a_folder_that_is_no_export_is_named(chatty, tmp_path):
     (tmp_path / "out" / "model.safetensors").write_bytes(b"half")
     with pytest.raises(nanochat.UserError, match="model.safetensors is missing or damaged"):
         nanochat.load(tmp_path / "out")
-    with pytest.raises(nanochat.UserError, match="not written by"):
+    with pytest.raises(nanochat.UserError, match="has neither an export"):
         nanochat.load(chatty)

@@ -90,7 +90,7 @@ def test_another_kind_of_repository_costs_no_download(hub, base, tmp_path):
     for name in ("config.json", "model.safetensors", "tokenizer.json"):
         (tmp_path / "llama" / name).write_text("{}")
     hub.publish(NAME, tmp_path / "llama")
-    with pytest.raises(UserError, match="was not written by"):
+    with pytest.raises(UserError, match="has neither an export"):
         catalog.find(NAME)
     with pytest.raises(UserError, match="the hub did not give it"):
         catalog.find("someone/else")
@@ -172,3 +172,23 @@ def test_a_file_that_was_cut_short_is_named(flat, file_name, kept):
     os.truncate(flat / file_name, int(kept * (flat / file_name).stat().st_size))
     with pytest.raises(UserError, match=file_name):
         nanochat.load("flat")
+
+
+@pytest.mark.parametrize("path", ["flat/model_000150.pt", "flat/tokenizer.pkl", "out/model.safetensors"])
+def test_a_clone_without_git_lfs_is_told_to_pull(flat, tmp_path, path):
+    export.main(["-g", "flat", "--out=out"])
+    (tmp_path / path).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n")
+    with pytest.raises(UserError, match=f"{path} is only a Git LFS pointer.*git lfs pull"):
+        nanochat.load(path.partition("/")[0])
+
+
+def test_a_file_is_not_taken_for_a_folder(flat):
+    with pytest.raises(UserError, match="is a file. Name the folder"):
+        nanochat.load("flat/model_000150.pt")
+
+
+def test_metadata_that_an_editor_saved_with_a_bom_is_read(flat):
+    expected = catalog.find("flat").meta
+    path = flat / "meta_000150.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert catalog.find("flat").meta == expected
