@@ -16,8 +16,8 @@ def settle_flags(args: argparse.Namespace) -> None:
     for name in gen_kwargs:
         if name in (args.model_args or {}):
             raise UserError(f"{name} is in both --model_args and --gen_kwargs. Drop one of them.")
-    if gen_kwargs.get("temperature"):
-        gen_kwargs.setdefault("do_sample", True)  # most tasks say False, which would cancel the temperature
+    if gen_kwargs.get("temperature") is not None:  # the task's own do_sample must not cancel it
+        gen_kwargs.setdefault("do_sample", gen_kwargs["temperature"] != 0)
     if not args.config and "batch_size" not in args:
         args.batch_size = "auto"  # the harness's default is 1
 

@@ -76,9 +76,8 @@ class Harness(LM):
         self.is_chat = self.engine.is_chat if chat is None else arguments.flag("chat", chat)
         if self.is_chat and not self.engine.is_chat:
             raise UserError(f"{self.engine.name} is a base model. Leave out chat, or name a chat model as sft/TAG.")
-        if stream == "denoiser":
-            self.options.setdefault("mode", "diffusion")
-        self.engine.sampling(**self.options)  # to refuse a bad option before any work
+        self.default_options = {"mode": "diffusion"} if stream == "denoiser" else {}
+        self.engine.sampling(**(self.default_options | self.options))  # to refuse a bad option before any work
         self.batch_limit = _batch_limit(self.engine, batch_size, max_batch_size)
 
         # With the seed, the code and a request, this is all that a result depends on.
@@ -244,7 +243,7 @@ class Harness(LM):
 
     def _generation_request(self, context: str, settings: GenerationSettings, repeat: int) -> GenerationRequest:
         engine = self.engine
-        sampling = engine.sampling(**({"seed": self.seed} | settings.options))
+        sampling = engine.sampling(**({"seed": self.seed} | self.default_options | settings.options))
         # The noise does not depend on a request's place in the list, which --limit, the cache and other tasks change.
         sampling = replace(sampling, seed=noise_key(sampling.seed, int(json_digest(context), 16), repeat))
         if self.is_chat:
@@ -275,7 +274,9 @@ def _with_stream(engine: Engine, stream: str) -> Engine:
     causal_stream = engine.model.causal_stream
     if stream not in (("causal", "denoiser") if causal_stream else ("",)):
         raise UserError("A block model, and no other, needs stream=causal or stream=denoiser in --model_args.")
-    return replace(engine, model=causal_stream) if causal_stream and stream == "causal" else engine
+    if causal_stream and stream == "causal":
+        return replace(engine, name=f"{engine.name} with stream=causal", model=causal_stream)
+    return engine
 
 
 def _batch_limit(engine: Engine, batch_size: int | str, max_batch_size: int | None) -> BatchLimit:

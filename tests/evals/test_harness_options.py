@@ -26,6 +26,7 @@ GREEDY = {"until": [], "max_gen_toks": 12, "do_sample": False}
 TASKS = {
     "write": WRITING | {"generation_kwargs": GREEDY},
     "sample": WRITING | {"generation_kwargs": {"until": [], "max_gen_toks": 12, "temperature": 2}, "repeats": 3},
+    "warm": WRITING | {"generation_kwargs": GREEDY | {"do_sample": True, "temperature": 2}},
     "prefixed": WRITING | {"generation_kwargs": GREEDY, "gen_prefix": "Ben"},
     "choose": CHOOSING,
     "choose_prefixed": CHOOSING | {"gen_prefix": "Ben"},
@@ -143,6 +144,7 @@ def test_gen_kwargs_are_applied(run):
     [
         ("name=best", {"gen_kwargs": "stpes=1"}, "Did you mean steps"),
         ("name=ar", {"gen_kwargs": "steps=1"}, "has no steps"),
+        ("name=sft/block,stream=causal", {"gen_kwargs": "steps=1"}, "with stream=causal .* has no steps"),
         ("name=best,steps=2", {"gen_kwargs": "steps=1"}, "steps is 2 in --model_args"),
         ("name=ar", {"gen_kwargs": "num_beams=4"}, "num_beams=4"),
         ("name=ar", {"gen_kwargs": "max_length=40"}, "max_length"),
@@ -254,3 +256,16 @@ def test_the_command(run, folder, tmp_path):
         command.main([*common, "--model_args=name=ar,top_k=1", "--gen_kwargs=top_k=2"])
     with pytest.raises(SystemExit, match="no template chatml"):
         command.main([*common, model_args, "--apply_chat_template=chatml"])
+
+
+def test_gen_kwargs_choose_a_block_model_s_mode(run):
+    replies = run("name=sft/block,stream=denoiser", "write", gen_kwargs="mode=causal")
+    assert firsts(replies) == nanochat.load("sft/block").chat(QUESTIONS, 12, temperature=0, mode="causal")
+
+
+def test_a_temperature_of_0_makes_a_sampled_task_greedy(run, folder, tmp_path):
+    flags = ["--model=nanochat", "--model_args=pretrained=ar", "--tasks=warm", "--gen_kwargs=temperature=0"]
+    command.main([*flags, f"--include_path={folder / 'tasks'}", "--log_samples", f"--output_path={tmp_path}"])
+    [samples_file] = (tmp_path / "ar").glob("samples_*")
+    written = [json.loads(line)["filtered_resps"] for line in samples_file.read_text().splitlines()]
+    assert written == run("name=ar", "write")
