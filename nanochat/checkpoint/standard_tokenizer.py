@@ -21,6 +21,12 @@ CHAT_TEMPLATE = """\
 {%- macro literal(text) -%}
     {{- text | replace('OPENING', 'ESCAPED') -}}
 {%- endmacro -%}
+{%- macro joined(content) -%}
+    {%- set parts = [{'type': 'text', 'text': content}] if content is string else content -%}
+    {%- for part in parts -%}
+        {{- part.text if part.type == 'text' else raise_exception('Outside a reply, a part must be text.') -}}
+    {%- endfor -%}
+{%- endmacro -%}
 {%- set has_system = messages[0].role == 'system' -%}
 {%- set turns = messages[1:] if has_system else messages -%}
 {%- if not turns -%}
@@ -31,8 +37,8 @@ CHAT_TEMPLATE = """\
     {%- if message.role != loop.cycle('user', 'assistant') -%}
         {{- raise_exception('After any system message, the user and the assistant must take turns.') -}}
     {%- elif message.role == 'user' -%}
-        {%- set system = messages[0].content + '\\n\\n' if has_system and loop.first else '' -%}
-        {{- '<|user_start|>' + literal(system + message.content) + '<|user_end|>' -}}
+        {%- set system = joined(messages[0].content) + '\\n\\n' if has_system and loop.first else '' -%}
+        {{- '<|user_start|>' + literal(system + joined(message.content)) + '<|user_end|>' -}}
     {%- elif message.content is string -%}
         {{- '<|assistant_start|>' + literal(message.content) + '<|assistant_end|>' -}}
     {%- else -%}

@@ -134,6 +134,9 @@ def test_a_chat_model_ends_its_turn_and_refuses_what_we_refuse(chatty, tmp_path)
     assert theirs.encode("<|user_end|>") == [special["bos"], special["user_end"]]
     user = {"role": "user", "content": "Hi"}
     image = {"role": "assistant", "content": [{"type": "image"}]}
-    for messages in ([user, user], [{"role": "system", "content": "Hi"}], [user, image]):
+    system = user | {"role": "system"}
+    parts = {"content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}
+    assert theirs.apply_chat_template([system | parts, user | parts]) == theirs.apply_chat_template([system, user])
+    for messages in ([user, user], [system], [user, image], [image | {"role": "user"}]):
         with pytest.raises(TemplateError, match="must|no user message"):
             theirs.apply_chat_template(messages)
