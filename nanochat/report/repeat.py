@@ -5,6 +5,7 @@ and not from the line that was typed, which may name a config that has since cha
 """
 
 import argparse
+import re
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -172,6 +173,7 @@ class _Script:
     def _parent_elsewhere(self, model: Checkpoint, stored_name: str) -> str:
         """The name of a parent that is no run of this base directory. Fine-tuning stores only its last part."""
         typed = [word.rpartition("=")[2] for word in shlex.split(model.meta.get("provenance", {}).get("command", ""))]
+        typed = [re.sub(r"@[0-9]+$", "", word) for word in typed]  # the step has a flag of its own
         name = next((word for word in typed if word.rstrip("/").endswith(f"/{stored_name}")), stored_name)
         place, _ = catalog.split_source(name)
         if "/" in place:  # a path, or a repository on the hub

@@ -187,6 +187,7 @@ def test_a_parent_from_elsewhere_is_named_by_its_repository_or_given_a_place(cha
         (tmp_path / "inputs" / folder).mkdir(parents=True)
     flags = saved.meta["user_config"] | {"model_tag": "far"}
     shown_as = {"someone/far": "someone/far", f"sft//home/{USER}/far": "sft/inputs/far", "far": "inputs/far"}
+    shown_as["someone/far@4"] = "someone/far"
     for typed, shown in shown_as.items():
         saved.amend(user_config=flags, provenance={"command": f"chat_sft -g {typed}"})
         _, [*_, training, _] = script_for("sft/d2", tmp_path)
