@@ -73,7 +73,7 @@ def number(name: str, value: object) -> float:
     """numpy's numbers count. True and False do not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         refuse(name, value, "a number")
-    if not abs(value) < LARGEST_NUMBER:  # which NaN is not either
+    if value <= -LARGEST_NUMBER or not value < LARGEST_NUMBER:  # NaN is not below it either
         raise UserError(f"{name} is too large, or NaN. Give an ordinary number.")
     return float(value)
 
