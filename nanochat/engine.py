@@ -206,15 +206,16 @@ class Engine:
             # An answer goes with its question, so what is kept does not start with one. The last question stays.
             questions = [index for index, turn in enumerate(turns) if turn["role"] != "assistant"] or [0]
             n_dropped = questions[bisect.bisect_left(questions, True, hi=len(questions) - 1, key=fits)]
-        prompt = prompt_from(n_dropped)
-        if len(prompt) > prompt_room:
+        if not fits(n_dropped):
+            is_counted = self._may_fit(system + turns[n_dropped:])
+            n_tokens = len(prompt_from(n_dropped)) if is_counted else f"more than {self.context}"
             subject = "That message, with the system message," if system else "That message"
             advice = "Shorten it or the reply." if exact else "Shorten it."
             raise ContextExceeded(
-                f"{subject} takes {len(prompt)} tokens. The most is {max(0, prompt_room)}, which leaves room for a "
+                f"{subject} takes {n_tokens} tokens. The most is {max(0, prompt_room)}, which leaves room for a "
                 f"reply in {self.name}'s context of {self.context}. {advice}"
             )
-        return self.reply_request(prompt, max_tokens, sampling), n_dropped
+        return self.reply_request(prompt_from(n_dropped), max_tokens, sampling), n_dropped
 
     def _chat_prompt(self, system: list[Message], turns: list[Message]) -> list[int]:
         messages = [conversation.with_calls(message) for message in chat_formats.alternating(system, turns)]

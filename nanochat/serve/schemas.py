@@ -48,7 +48,7 @@ class GenerationBody(Body):
     mode: str | None = None
     order: str | None = None
     block: int | None = None
-    steps: int | None = None
+    steps: Annotated[int, Field(ge=1)] | None = None
     refine: float | None = None
 
 

@@ -37,6 +37,7 @@ class Worker:
         self.batches = {name: ContinuousBatch(engine.model, bytes_a_model) for name, engine in engines.items()}
         self.waiting: list[ServedSequence] = []
         self.running: list[ServedSequence] = []
+        self.calls: deque[Callable[[], None]] = deque()
         self.used_seconds: dict[Task, float] = {}  # of each live task
         self.last_sent = 0.0
         self.n_tokens = 0  # committed, since the start
@@ -93,6 +94,8 @@ class Worker:
             try:
                 self._drop_stopped()
                 self._admit()
+                if self.calls:  # one at a time, so that many cannot hold up the batches
+                    self.calls.popleft()()
                 self._run_one_pass()
                 self._send()
             except Exception as error:  # outside a pass. If it ended the thread, all requests would wait for ever.
@@ -105,14 +108,14 @@ class Worker:
         with self.lock:
             arrived = self.inbox
             self.inbox = []
-            self.is_working = bool(arrived or self.waiting or self.running or self.used_seconds)
+            self.is_working = bool(arrived or self.waiting or self.running or self.calls or self.used_seconds)
             if not self.is_working:
                 return False
         for work in arrived:
             if isinstance(work, ServedSequence):
                 self.waiting.append(work)
             else:
-                work()
+                self.calls.append(work)
         return True
 
     def _drop_stopped(self) -> None:
