@@ -16,7 +16,13 @@ ARITHMETIC = re.compile(
 # An answer on its own line, which Markdown would take for an empty list item or a heading: "56." or "#### 56".
 ANSWER_LINE = re.compile(r"(\d+\.|#### -?[\d,.]+) *")
 MAX_NESTING = 20  # as in the CommonMark preset. The time for a text of nothing but [ grows with it.
+# Length alone does not bound the work: short rows under a wide table's header are padded, to millions of cells.
+MAX_STEPS = 10_000  # each is a try of the rules, or a parsed token. Ordinary Markdown takes one for 8 characters.
 PLAIN_TOKENS = {"paragraph_open", "paragraph_close", "inline", "text", "softbreak"}
+
+
+class TooIntricate(Exception):
+    """The text takes more than MAX_STEPS to parse."""
 
 
 def _arithmetic(state: StateInline, silent: bool) -> bool:
@@ -45,6 +51,17 @@ class ReplyParser(MarkdownIt):
         self.disable(["image", "entity", "reference"])
         self.inline.ruler.before("emphasis", "arithmetic", _arithmetic)
         self.block.ruler.before("list", "answer_line", _answer_line)
+        # The count goes before every other rule. With `alt`, it is also tried at each line inside a block.
+        self.n_tries = 0
+        self.inline.ruler.before("text", "count", self._count_step)
+        self.block.ruler.before("table", "count", self._count_step, {"alt": ["paragraph", "blockquote", "list"]})
+
+    def _count_step(self, state: StateBlock | StateInline, *_: object) -> bool:
+        """A rule that never takes anything."""
+        self.n_tries += 1
+        if self.n_tries + len(state.tokens) > MAX_STEPS:
+            raise TooIntricate
+        return False
 
     def validateLink(self, url: str) -> bool:
         """Any other link stays text."""
@@ -52,9 +69,14 @@ class ReplyParser(MarkdownIt):
 
 
 def render(text: str) -> str | None:
-    """None if the text has no formatting. The page then goes on showing its tokens, with their tints."""
-    parser = ReplyParser()  # one for each call, since a parser may not be set up by two threads at once
-    blocks = parser.parse(text)
+    """None if the text has no formatting, or too much. The page then goes on showing its tokens, with their tints."""
+    parser = ReplyParser()  # one for each call, since it counts its steps
+    try:
+        blocks = parser.parse(text)
+    except TooIntricate:
+        return None
+    if any(block.level >= MAX_NESTING - 1 for block in blocks):
+        return None  # markdown-it drops what lies deeper, and may drop all that follows
     tokens = blocks + [child for block in blocks for child in block.children or []]
     if all(token.type in PLAIN_TOKENS for token in tokens):
         return None

@@ -40,3 +40,22 @@ def test_headings_lists_and_tables():
     html = render("#### Title\n1. *one*\n2. **2**\n\n|a|\n|-:|\n|b|")
     for part in ("<h4>Title</h4>", "<li><em>one</em></li>", "<li><strong>2</strong></li>", '<td align="right">b</td>'):
         assert part in html
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[" * 31_000,
+        "|a" * 200 + "\n" + "|-" * 200 + "\n" + "a\n" * 300,  # 60,000 cells
+        ">" * 15 + "a\n" + "b\n" * 1000,  # each level looks at each line
+        "1. " * 10 + "a\n\nThe answer.",
+    ],
+    ids=["brackets", "padded table", "lazy quote", "deep list"],
+)
+def test_a_text_that_would_be_slow_or_lose_words_is_not_formatted(text):
+    assert render(f"# Title\n\n{text}") is None
+
+
+def test_a_long_reply_is_formatted():
+    section = "## Title\n\nSome **bold** words, and `code`.\n\n- one\n- two\n\n|a|b|\n|-|-|\n|1|2|\n\n"
+    assert render(section * 100).count("<table>") == 100
