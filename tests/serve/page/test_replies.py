@@ -5,9 +5,17 @@ from page_actions import LONG, SLOW, open_page, open_settings, send, sent_body, 
 from playwright.sync_api import expect
 from sentence_models import bidirectional
 
+from nanochat.serve.app import STATIC
+
 
 def selected_text(page):
     return page.evaluate("getSelection().toString()")
+
+
+def test_the_page_uses_all_of_its_modules(page):
+    urls = page.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
+    loaded = {url.split("/")[-1] for url in urls if url.endswith(".js")}
+    assert loaded == {path.name for path in STATIC.glob("js/*.js")}
 
 
 def test_tints_and_the_slider_show_the_passes(page):
