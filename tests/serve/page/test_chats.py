@@ -64,6 +64,45 @@ def test_an_edit_starts_a_branch_and_the_old_one_stays(page):
     expect(page.locator(".text")).to_have_text(["one", "two", "three"])
 
 
+def test_a_draft_stays_with_its_chat_through_a_suggestion_and_a_deletion(page):
+    box = page.locator("#message")
+    box.fill("a draft")
+    page.click("#examples button")
+    expect(page.locator(".text")).to_have_text(["<i>An example</i>"])
+    page.reload()
+    expect(box).to_have_value("a draft")
+    page.click("#new-chat")
+    expect(box).to_be_empty()
+    box.fill("another")
+
+    page.click("#chat-list a")
+    expect(box).to_have_value("a draft")
+    manage_chat(page, "An example").get_by_text("Delete").click()
+    page.click("#delete-dialog .danger")
+    expect(page.locator("#welcome")).to_be_visible()
+    page.reload()
+    expect(box).to_have_value("a draft\nanother")
+
+
+def test_an_unsent_edit_outlives_a_reload_and_a_look_at_another_chat(page):
+    send(page, "one")
+    page.click(".edit")
+    page.keyboard.type(" more")
+    page.click("#new-chat")
+    page.go_back()
+    expect(page.locator(".editor textarea")).to_have_value("one more")
+    page.reload()
+    page.click(".resend")
+    expect(page.locator(".text")).to_have_text(["one more"])
+    page.reload()
+    expect(page.locator(".question")).to_be_visible()
+
+
+def test_a_message_that_only_starts_like_a_command_is_sent(page):
+    send(page, "/help me")
+    expect(page.locator(".text")).to_have_text(["/help me"])
+
+
 def test_two_tabs_keep_each_others_turns(page, profile):
     send(page, "one")
     other = open_page(profile, page.url)

@@ -6,7 +6,7 @@ import { listen } from "./events.js";
 import { tabMemory } from "./memory.js";
 import { requireValidSettings, setNumber } from "./settings.js";
 
-const COMMAND = /^\/(temperature|topk|clear|help)\b/;
+const COMMAND = /^\/(clear|help|(temperature|topk)(\s+\S+)?)$/; // anything longer is a message
 const COMMAND_FIELDS = { "/temperature": "temperature", "/topk": "top_k" };
 const HELP =
   "Enter sends, Shift+Enter adds a line, Esc stops. In a reply, the arrow keys and Shift select words, and Enter " +
@@ -14,6 +14,7 @@ const HELP =
 
 const box = byId("message");
 let chatOfBox = null;
+let draftNameOfBox = null;
 let isQueued = false; // whether the box is to be sent when the last reply is done
 
 export function setUpComposer() {
@@ -38,7 +39,7 @@ export async function sendText(text) {
   focusMessageBox();
   const refusal = await send(text);
   if (!refusal) return;
-  setDraft(chat, [text, draftOf(chat)].filter(Boolean).join("\n"));
+  addToDraft(chat, text);
   showNotice(refusal, { isError: true });
 }
 
@@ -47,7 +48,13 @@ function update() {
     chatOfBox = openChat;
     box.value = draftOf(openChat);
     unqueue();
+  } else if (draftNameOfBox !== draftName(openChat)) {
+    // The chat has got its first question, or has been deleted. What is in the box goes with it.
+    tabMemory.set(draftNameOfBox, "");
+    addToDraft(openChat, box.value);
   }
+  draftNameOfBox = draftName(openChat);
+
   const isBusy = chatWriters().length > 0;
   const stopHadFocus = document.activeElement === byId("stop");
   byId("send").hidden = isBusy;
@@ -82,6 +89,10 @@ function draftOf(chat) {
 function setDraft(chat, text) {
   tabMemory.set(draftName(chat), text);
   if (chat === openChat && box.value !== text) box.value = text;
+}
+
+function addToDraft(chat, text) {
+  setDraft(chat, [text, draftOf(chat)].filter(Boolean).join("\n"));
 }
 
 function onKey(event) {

@@ -2,6 +2,7 @@
 
 import { Card } from "./card.js";
 import { copyOnClick, focusMessageBox, fromTemplate, isPlainEnter, onSingleClick, setChildren } from "./dom.js";
+import { tabMemory } from "./memory.js";
 import { chatModels, requireValidSettings } from "./settings.js";
 import { replyJob } from "./transcript.js";
 import { VersionPicker } from "./versions.js";
@@ -26,6 +27,7 @@ export class Turn {
     this.slot = slot;
     this.question = null;
     this.cards = [];
+    this.draftName = `edit ${slot.key}`; // in tabMemory: the editor's text, or null while it is closed
 
     this.element = fromTemplate("turn-template");
     this.versions = new VersionPicker(slot);
@@ -34,8 +36,10 @@ export class Turn {
     this.part(".cancel").onclick = () => this.closeEditor();
     this.part(".remove").onclick = () => this.remove();
     this.part(".editor textarea").onkeydown = (event) => this.onEditorKey(event);
+    this.part(".editor textarea").oninput = (event) => tabMemory.set(this.draftName, event.target.value);
     onSingleClick(this.part(".resend"), () => this.resend());
     copyOnClick(this.part(".asked .copy"), () => this.question.text);
+    this.showEditor(tabMemory.get(this.draftName));
   }
 
   part(selector) {
@@ -79,17 +83,23 @@ export class Turn {
   }
 
   openEditor(text, problem) {
-    this.part(".asked").hidden = true;
-    this.part(".editor").hidden = false;
+    tabMemory.set(this.draftName, text);
+    this.showEditor(text);
     this.part(".editor .error").textContent = problem;
-    this.part(".editor textarea").value = text;
     this.part(".editor textarea").focus();
   }
 
   closeEditor() {
-    this.part(".asked").hidden = false;
-    this.part(".editor").hidden = true;
+    tabMemory.set(this.draftName, null);
+    this.showEditor(null);
     this.part(".edit").focus();
+  }
+
+  // With null, it shows the question instead.
+  showEditor(text) {
+    this.part(".asked").hidden = text !== null;
+    this.part(".editor").hidden = text === null;
+    this.part(".editor textarea").value = text ?? "";
   }
 
   onEditorKey(event) {
