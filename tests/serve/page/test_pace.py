@@ -41,6 +41,14 @@ def test_enter_skips_a_replay_and_a_double_click_does_not_stop_one(page):
     expect(page.locator(".note")).to_have_text(["", ""])
 
 
+def test_the_focus_stays_in_a_reply_whose_tokens_give_way_to_markdown(page):
+    hold_the_clock(page)
+    start_replay(page, "**bold**")
+    page.locator(".text").press("Enter")
+    expect(page.locator(".formatted strong")).to_be_visible()
+    expect(page.locator(".view")).to_be_focused()
+
+
 def test_a_message_waits_for_a_reply_that_is_still_being_written(page):
     send(page, "slow " * 20, wait=False)
     send(page, "next", wait=False)

@@ -87,10 +87,12 @@ export class Card {
     const formatted = this.part(".formatted");
     // This is the page's only HTML from outside. The server has escaped all of the model's text in it.
     if (html && !formatted.hasChildNodes()) formatted.innerHTML = html;
+    const tokensHadFocus = document.activeElement === this.part(".text");
     formatted.hidden = !html || this.wantsTokens || this.replayIndex !== null;
     this.part(".text").hidden = !formatted.hidden;
     this.part(".view").hidden = !html;
     this.part(".view").textContent = formatted.hidden ? "Formatted" : "Tokens";
+    if (tokensHadFocus && !formatted.hidden) this.part(".view").focus();
   }
 
   // Without the server the reply stays as tokens, until a later update asks again.
