@@ -188,6 +188,9 @@ def test_the_export_is_data_for_fine_tuning_with_the_system_prompt(pair, tmp_pat
     send(pair, "three")
     pair.reload()
     expect(pair.locator("#system-line")).to_have_text("System prompt: Be brief.")
+    pair.click("#new-chat")
+    pair.route("**/api/generate", lambda route: route.abort())
+    send(pair, "A chat that got no reply has no line.")
     with pair.expect_download() as download:
         pair.click("#export-all")
     path = tmp_path / download.value.suggested_filename
@@ -202,7 +205,9 @@ def test_the_export_is_data_for_fine_tuning_with_the_system_prompt(pair, tmp_pat
         {"role": "user", "content": "three"},
     ]
     sides = [[*expected, {"role": "assistant", "content": reply}] for reply in ("#", "three")]
-    assert [entry.messages for entry in custom.read([str(path)]).entries] == sides
+    reading = custom.read([str(path)])
+    assert [entry.messages for entry in reading.entries] == sides
+    assert reading.notes == []
 
 
 def test_a_chat_that_release_bf1b882_stored_opens_whole_and_goes_on(profile, server):

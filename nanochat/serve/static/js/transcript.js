@@ -26,8 +26,10 @@ export function exportedLines(chat) {
   const replies = questions.flatMap((question) => chat.replySlots(question)).map((slot) => slot.current);
   const lines = new Set(); // two models that took turns have the same line
   for (const model of new Set(replies.map((reply) => reply.model))) {
+    const answered = exchanges(chat, questions, model);
+    if (answered.length === 0) continue;
     const messages = systemMessages(chat);
-    for (const exchange of exchanges(chat, questions, model)) {
+    for (const exchange of answered) {
       const [question, answer] = asMessages(exchange);
       const isWholeAnswer = exchange.reply.ended && !exchange.reply.lead;
       messages.push(question, isWholeAnswer ? answer : { ...answer, weight: 0 }); // which is not to be learned
