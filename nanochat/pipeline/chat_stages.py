@@ -1,8 +1,8 @@
 """The stages after fine-tuning: the chat tasks, the demo's questions, and RL."""
 
-import math
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 
 from nanochat import options as decoding_options
 from nanochat.common.errors import UserError
@@ -18,6 +18,7 @@ from nanochat.pipeline.sizes import CHAT_SETS, ChatSize
 from nanochat.pipeline.stage import Stage, TrainingRun, Work, python, torchrun
 from nanochat.train import reinforcement
 from nanochat.train.chat_settings import RlSettings
+from nanochat.train.plan import USABLE_MEMORY
 
 WAYS = ("default", "steps=2", "order=left-to-right", "mode=causal", "mode=speculative", "mode=parallel")
 DEMO_QUESTIONS = 500  # about, of all kinds
@@ -136,7 +137,27 @@ def _rl_flags(setup: SpeedrunSetup, model: PlannedModel) -> list[str]:
     flags = [*training_flags(setup.request, "chat_rl", model.objective), f"--model-tag={model.tag}"]
     if sft_stages.uses_demo_chat(setup):
         flags += sft_stages.demo_files("rl_train.jsonl", "sums_tuning.jsonl")
-    return flags
+    return flags + _rl_batch_flags(setup, model)
+
+
+def _rl_batch_flags(setup: SpeedrunSetup, model: PlannedModel) -> list[str]:
+    """RL is not compiled, so its usual batch may be too much for a card that has room for the stages before it."""
+    request = setup.request
+    if request.device_batch_size or request.has_value("chat_rl", model.objective, "device-batch-size"):
+        return []
+    usable = USABLE_MEMORY * setup.machine.memory_of_a_rank(setup.ranks)
+    replies = RlSettings.device_batch_size
+    while replies > 1 and _rl_bytes(setup, model, replies) > usable:
+        replies //= 2
+    return [f"--device-batch-size={replies}"] if replies < RlSettings.device_batch_size else []
+
+
+def _rl_bytes(setup: SpeedrunSetup, model: PlannedModel, replies: int) -> float:
+    """Of a rank, in a pass with gradients over so many replies."""
+    plan = model.plan
+    settings = replace(plan.settings, device_batch_size=replies, no_compile=True)
+    config = replace(plan.config, sequence_len=min(plan.config.sequence_len, reinforcement.REPLY_TOKENS))
+    return setup.machine.training_bytes(replace(plan, settings=settings, config=config), setup.ranks)
 
 
 def _rl_settings(setup: SpeedrunSetup, model: PlannedModel) -> RlSettings:
@@ -174,13 +195,7 @@ def _question_sizes(setup: SpeedrunSetup, settings: RlSettings) -> tuple[ChatSiz
 def rl_stage(setup: SpeedrunSetup, model: PlannedModel) -> Stage:
     """A step's time is that of its rollouts and of their gradient."""
     settings = _rl_settings(setup, model)
-
-    def bytes_for(replies: int) -> float:
-        # A pass with gradients holds up to 512 tokens a reply, and is not compiled.
-        rows = math.ceil(replies * min(1.0, 512 / model.plan.config.sequence_len))
-        shape = replace(model.plan, settings=replace(model.plan.settings, device_batch_size=rows, no_compile=True))
-        return setup.machine.training_bytes(shape, setup.ranks)
-
+    bytes_for = partial(_rl_bytes, setup, model)
     with speedrun_advice(setup.request, "chat_rl", model.objective):
         sft_stages.check_chat_settings(setup, settings)
         train, test = _question_sizes(setup, settings)

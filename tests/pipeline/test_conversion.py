@@ -141,6 +141,20 @@ def test_a_parent_that_does_not_fit_is_refused_with_what_would(d34, planned):
         plan_for(deepest + 1)
 
 
+def test_rl_gets_a_batch_that_fits_where_the_conversion_does(d34, planned):
+    flags = [f"--init-from={D34}", "--rl", "--nproc=2"]
+    schedule = planned(*flags, "--gpu=a100-40gb")
+    assert max(stage.memory for stage in schedule.stages) < 0.9 * schedule.setup.machine.memory
+
+    def batch_flags(schedule):
+        [stage] = [stage for stage in schedule.models if stage.name.endswith("by RL")]
+        return [word for word in stage.command if word.startswith("--device-batch-size")]
+
+    assert batch_flags(schedule) == ["--device-batch-size=2"]
+    assert batch_flags(planned(*flags, "--gpu=h100")) == []
+    assert batch_flags(planned(*flags, "--gpu=a100-40gb", "--set=chat_rl.device-batch-size=4")) == []
+
+
 def test_too_little_memory_on_the_host_is_refused(d34, gpus, planned, monkeypatch):
     gpus(1)
     monkeypatch.setattr(conversion, "host_memory", lambda: 8e9)
