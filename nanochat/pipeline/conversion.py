@@ -80,7 +80,7 @@ def find_parent(name: str) -> Parent:
 def conversion_flags(request: SpeedrunRequest, machine: Machine, parent: Parent, objective: str) -> list[str]:
     """Those of base_train that override the preset."""
     own = request.own_values("base_train", objective)
-    values: Values = {"init_from": parent.name, "model_tag": f"{objective}-from-{parent.saved.tag}"}
+    values: Values = {"init_from": parent.name, "model_tag": _tag(request, parent, objective)}
     kind = OBJECTIVES[objective]
     if kind.named_recipe("best") != kind.named_recipe("plain"):
         values["recipe"] = request.recipe or "best"
@@ -91,15 +91,37 @@ def conversion_flags(request: SpeedrunRequest, machine: Machine, parent: Parent,
     values |= {name: own[name] for name in values if name in own and name not in ("init_from", *SHAPE)}
 
     # These two depend on the machine. A run that has begun keeps them, so that it can go on with another.
-    saved = checkpoint.newest(checkpoint.tag_dir(values["model_tag"]))
-    begun = saved.meta.get("user_config", {}) if saved else {}
-    horizon = _own_horizon(own) or {"target_flops": _choose_flops(request, machine, parent, begun)}
+    begun = _begun_with(request, parent, objective)
+    horizon = _own_horizon(own) or {"target_flops": _common_flops(request, machine, parent, objective)}
     device_rows = request.device_batch_size or max(1, int(values["device_batch_size"]))
     pass_rows = _count_ranks(request, machine) * device_rows
     batch_size = _choose_batch(_count_tokens(request, machine, parent, horizon), pass_rows, int(values["max_seq_len"]))
     values |= horizon
     values["total_batch_size"] = own.get("total_batch_size") or begun.get("total_batch_size") or batch_size
     return [f"{flag_name(name)}={value}" for name, value in values.items()]
+
+
+def _tag(request: SpeedrunRequest, parent: Parent, objective: str) -> str:
+    own = request.own_values("base_train", objective)
+    return own.get("model_tag", f"{objective}-from-{parent.saved.tag}")
+
+
+def _begun_with(request: SpeedrunRequest, parent: Parent, objective: str) -> UserConfig:
+    """The settings of this objective's run, or none if it has not begun."""
+    saved = checkpoint.newest(checkpoint.tag_dir(_tag(request, parent, objective)))
+    return saved.meta.get("user_config", {}) if saved else {}
+
+
+def chosen_settings(request: SpeedrunRequest, plan: Plan) -> list[str]:
+    """The budget and the batch that this machine was given, as values of --set that give another machine the same."""
+    objective = plan.settings.objective
+    own = request.own_values("base_train", objective)
+    assignments = []
+    if not _own_horizon(own):
+        assignments.append(f"base_train.{objective}.target-flops={plan.settings.target_flops:.15g}")
+    if "total_batch_size" not in own:
+        assignments.append(f"base_train.{objective}.total-batch-size={plan.batch_size}")
+    return assignments
 
 
 def _learning_rates(parent: Checkpoint) -> Values:
@@ -120,10 +142,17 @@ def _count_ranks(request: SpeedrunRequest, machine: Machine) -> int:
     return request.nproc or max(1, machine.gpus)
 
 
-def _choose_flops(request: SpeedrunRequest, machine: Machine, parent: Parent, begun: UserConfig) -> float:
-    """The same for every objective. They are rounded, since a peak that is measured differs from run to run."""
-    if begun.get("target_flops", -1) > 0:
-        return begun["target_flops"]
+def _common_flops(request: SpeedrunRequest, machine: Machine, parent: Parent, objective: str) -> float:
+    """Every objective gets the same, so the first run to begin decides for the others, wherever those begin."""
+    for each in [objective, *OBJECTIVES]:
+        flops = _begun_with(request, parent, each).get("target_flops", -1)
+        if flops > 0 and not _own_horizon(request.own_values("base_train", each)):
+            return flops
+    return _choose_flops(request, machine, parent)
+
+
+def _choose_flops(request: SpeedrunRequest, machine: Machine, parent: Parent) -> float:
+    """They are rounded, since a peak that is measured differs from run to run."""
     config = parent.saved.config
     wanted = TOKENS_PER_PARAMETER * config.scaling_params * config.flops_per_token()
     speed = machine.assumptions.training_mfu * machine.peak_flops_of(_count_ranks(request, machine))
@@ -139,7 +168,7 @@ def _count_tokens(request: SpeedrunRequest, machine: Machine, parent: Parent, ho
     config = parent.saved.config
     if "target_param_data_ratio" in horizon:
         return float(horizon["target_param_data_ratio"]) * config.scaling_params
-    flops = horizon.get("target_flops") or _choose_flops(request, machine, parent, begun={})
+    flops = horizon.get("target_flops") or _choose_flops(request, machine, parent)
     return float(flops) / config.flops_per_token()
 
 

@@ -1,5 +1,6 @@
 """The speedrun's three ways to go: print the plan, rehearse it, or run it."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,9 +12,10 @@ from nanochat.common import units
 from nanochat.common.errors import UserError
 from nanochat.common.files import base_dir
 from nanochat.common.invocation import Invocation
-from nanochat.pipeline import budget, processes, projection, rehearsal
+from nanochat.pipeline import budget, conversion, processes, projection, rehearsal
 from nanochat.pipeline.budget import Budget
 from nanochat.pipeline.schedule import StageSchedule
+from nanochat.pipeline.setup import SpeedrunSetup
 from nanochat.pipeline.stage import Stage
 from nanochat.report import history
 
@@ -90,9 +92,19 @@ def run(plan: Planner, invocation: Invocation) -> StageSchedule:
                 processes.run_stage(stage)
         # The tokenizer may have fewer tokens than were asked for, which changes the FLOPs of AR.
         schedule = plan()
-        _run_models(schedule.models, invocation, first_number=len(schedule.inputs) + 1)
+        _run_models(schedule.models, _repeatable(invocation, schedule.setup), first_number=len(schedule.inputs) + 1)
     print(f"\nFinished in {units.duration(time.perf_counter() - started)}.")
     return schedule
+
+
+def _repeatable(invocation: Invocation, setup: SpeedrunSetup) -> Invocation:
+    """A conversion's length depends on the machine, so the command that a report gives has to state it."""
+    if setup.parent is None:
+        return invocation
+    stated = copy.deepcopy(invocation)
+    for model in setup.models:
+        stated["config"]["assignments"] += conversion.chosen_settings(setup.request, model.plan)
+    return stated
 
 
 def _run_models(stages: list[Stage], invocation: Invocation, first_number: int) -> None:

@@ -16,6 +16,7 @@ from nanochat.data import world, world_chat
 from nanochat.data.tokenizer import Tokenizer, tokenizer_path
 from nanochat.pipeline import base_stages, conversion, processes, training_stages
 from nanochat.pipeline import speedrun as pipeline
+from nanochat.report import repeat
 from nanochat.train.monitor import Monitor
 from scripts import chat_web, export, speedrun
 
@@ -240,6 +241,29 @@ def test_a_run_resumes_with_its_budget_and_refuses_a_changed_parent(tokenizer, o
     torch.save(weights | {"lm_head.weight": 2 * weights["lm_head.weight"]}, folder / "model_000150.pt")
     with pytest.raises(SystemExit, match="holds another run: the weights of .*tiny had SHA-256"):
         speedrun.main([*flags, "--init-from=../tiny"])
+
+
+def test_a_later_objective_and_the_reports_command_get_the_first_runs_budget(
+    tokenizer, offline_run, planned, tmp_path, monkeypatch
+):
+    flags = [flag for flag in offline_run if "base_train.num-iterations" not in flag]
+    flags.append(f"--init-from={write_flat(tmp_path / 'tiny', '2025', tokenizer)}")
+    monkeypatch.setattr(processes, "launch", launching_only("data_import", "base_train"))
+    with monkeypatch.context() as patch:  # a slow machine
+        patch.setattr(conversion, "MOST_HOURS", {"cpu": 0})
+        patch.setattr(conversion, "FEWEST_ROWS", 16)
+        speedrun.main(flags)
+    converted = catalog.find("diffusion-from-tiny")
+
+    control, _ = planned(*flags, "--objectives=ar,diffusion", "--gpu=h100").setup.models
+    assert control.plan.settings.target_flops == converted.meta["user_config"]["target_flops"]
+
+    script = repeat.for_comparison([converted], {"command": "compare", "arguments": {}}).script
+    assignments = re.findall(r"--set (\S+)", script)
+    monkeypatch.setenv("NANOCHAT_BASE_DIR", str(tmp_path / "of a reader"))
+    [model] = planned(*flags, "--gpu=h100", *(f"--set={each}" for each in assignments)).setup.models
+    assert (model.plan.steps, model.plan.batch_size) == (converted.step, converted.meta["total_batch_size"])
+    assert planned(*flags, "--gpu=h100").setup.models[0].plan.steps > converted.step
 
 
 def test_a_conversion_of_ones_own_chat_model_rehearses(chatty, offline_run, monkeypatch, capsys):
