@@ -20,6 +20,7 @@ Row = TypeVar("Row")
 # Texts, the (N,) rows and positions whose outputs are wanted, and any (B, C) conditions -> (N, V) logits
 LogitsOfTexts = Callable[[list[np.ndarray], np.ndarray, np.ndarray, Tensor | None], Tensor]
 MAX_NODES = 1024  # of a tree's branches, whose mask is dense; up to twice as many on a long trunk
+MAX_LOGITS = 2**29  # of a batch of trees, in which nearly every token may be read
 
 
 def tokens_a_batch(device_type: str) -> int:
@@ -119,7 +120,7 @@ class PrefixTrees:
     def __init__(self, network: GPT):
         self.network = network
         self.device = network.device
-        self.tokens_at_once = tokens_a_batch(network.device.type)
+        self.tokens_at_once = min(tokens_a_batch(network.device.type), MAX_LOGITS // network.config.vocab_size)
         self.tokens_fed = 0
 
     def _batched_trees(self, requests: Sequence[ScoringRequest]) -> list[list[tuple[list[int], PrefixTree]]]:

@@ -166,6 +166,7 @@ class Scorer:
             of_target = log_probs.gather(-1, targets[:, None])[:, 0]
             batches.append(torch.stack([of_target, of_best, (best == targets).float()]))  # (3, N)
             order += indices
+            del logits, log_probs  # or they would stay beside the next batch's
         values = torch.cat(batches, dim=1).cpu().numpy()
         edges = np.cumsum([len(requests[index].targets) for index in order])[:-1]
         results = {}

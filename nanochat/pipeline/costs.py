@@ -6,6 +6,7 @@ The names and units of the parts are those under which the commands time them, i
 from dataclasses import dataclass
 
 from nanochat.evals.early_stopping import EXPECTED_FRACTION
+from nanochat.inference.batching import MAX_LOGITS
 from nanochat.inference.sampling import BLOCK
 from nanochat.inference.scoring import Scoring
 from nanochat.objectives import OBJECTIVES
@@ -18,6 +19,7 @@ PASSES_UNTIL_A_MISS = 1.5  # a denoiser's, on a task that wants the very text
 USUAL_OPTIONS = 4
 ITEM_SECONDS = 0.002  # to build and tokenize an item's prompts
 REPLY_TOKENS = 200  # of a written answer
+SCORED_LOGIT_BYTES = 12  # the logit cap holds three fp32 copies at once
 
 
 @dataclass(frozen=True)
@@ -126,10 +128,12 @@ class Estimator:
         return 2 * self.weight_bytes + adamw_bytes
 
     def forward_bytes(self, tokens: float) -> float:
-        """What a pass without gradients needs beside the weights: one layer's activations, and a chunk of logits."""
+        """What a pass without gradients needs beside the weights: one layer's activations, and the logits."""
         config = self.plan.config
         activations = 16 * tokens * config.n_embd * self.machine.dtype.itemsize
-        return activations + 14 * min(2**28, tokens / 4 * config.output_rows)
+        loss_chunk = 14 * min(2**28, tokens / 4 * config.output_rows)
+        scored_logits = SCORED_LOGIT_BYTES * min(MAX_LOGITS, self.machine.scoring_tokens * config.vocab_size)
+        return activations + max(loss_chunk, scored_logits)
 
     # Helpers
 

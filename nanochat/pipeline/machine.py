@@ -11,6 +11,7 @@ import torch
 from nanochat.common import runtime, units
 from nanochat.common.errors import UserError, suggest
 from nanochat.common.gpus import GPUS, Gpu, find_gpu
+from nanochat.inference.batching import tokens_a_batch
 from nanochat.train.plan import Plan
 
 HOPPER = (9, 0)
@@ -66,7 +67,7 @@ class Machine:
     @property
     def scoring_tokens(self) -> int:
         """In one pass."""
-        return 4096 if self.kind == "cpu" else 16384
+        return tokens_a_batch(self.kind)
 
     def fit(self, plan: Plan, ranks: int) -> Plan:
         """With the device batch that base_train would choose here."""
