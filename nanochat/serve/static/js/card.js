@@ -11,6 +11,8 @@ import { VersionPicker } from "./versions.js";
 import { describeCost, describeOutcome, describeProgress, describeTime } from "./wording.js";
 import { write, writerOf } from "./writing.js";
 
+const NEAR_VIEW = { scrollMargin: "100%" }; // within a screen's height of being seen
+
 const htmlOfReplies = new WeakMap(); // null for one that has no formatting, or whose HTML is on its way
 
 export class Card {
@@ -22,6 +24,7 @@ export class Card {
     this.drawnIndex = null; // of the frame whose tokens are on screen
     this.replayIndex = null; // where the user has put the slider, or null for the end
     this.wantsTokens = false;
+    this.isNearView = false; // only then is the server asked to format the reply
     this.hint = ""; // why the user's last action did nothing
 
     this.element = fromTemplate("reply-template");
@@ -34,6 +37,7 @@ export class Card {
     onSingleClick(this.part(".rewrite"), () => this.rewriteSelection());
     onSingleClick(this.part(".regenerate"), () => this.writeAgain({}));
     copyOnClick(this.part(".copy"), () => this.wholeText);
+    new IntersectionObserver((entries) => this.onScrolled(entries.at(-1)), NEAR_VIEW).observe(this.element);
   }
 
   part(selector) {
@@ -82,7 +86,7 @@ export class Card {
 
   updateView() {
     const isFinishedAnswer = !this.writer && this.reply.frames.at(-1)?.finish && !this.reply.lead && !this.reply.trail;
-    if (isFinishedAnswer && !htmlOfReplies.has(this.reply)) this.fetchHtml(this.reply);
+    if (isFinishedAnswer && this.isNearView && !htmlOfReplies.has(this.reply)) this.fetchHtml(this.reply);
     const html = htmlOfReplies.get(this.reply);
     const formatted = this.part(".formatted");
     // This is the page's only HTML from outside. The server has escaped all of the model's text in it.
@@ -129,6 +133,11 @@ export class Card {
   }
 
   // What the user does
+
+  onScrolled({ isIntersecting }) {
+    this.isNearView = isIntersecting;
+    if (isIntersecting) this.update();
+  }
 
   replay(index) {
     this.writer?.hurry();

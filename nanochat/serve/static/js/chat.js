@@ -6,15 +6,19 @@ import { announce, listen } from "./events.js";
 import { lastingMemory } from "./memory.js";
 import { Slot } from "./slot.js";
 import { ask, Turn } from "./turn.js";
+import { count } from "./wording.js";
 
 const NEAR_THE_END_PX = 40;
+const RECENT_TURNS = 20; // of a long chat, only these are drawn until the reader asks for the rest
 
 export let openChat = newChat();
 let turns = new Map(); // by the key of their slot, in order
+let foldedTurns = 0; // how many of the oldest are not drawn
 let followsTheEnd = true; // until the reader scrolls up
 
 export async function setUpChat(migratedChat) {
   byId("system").oninput = onSystemChange;
+  byId("unfold").onclick = unfold;
   byId("scroller").addEventListener("scroll", followUnlessScrolledUp());
   new ResizeObserver(scrollIfFollowing).observe(byId("conversation"));
   window.addEventListener("hashchange", openFromAddress);
@@ -42,11 +46,17 @@ async function openFromAddress() {
 function show(chat) {
   openChat = chat;
   turns = new Map();
-  followsTheEnd = true;
+  goToTheEnd();
   history.replaceState(null, "", chat.info ? `#${chat.id}` : location.pathname);
   byId("system").value = systemPrompt();
   announce("records");
   scrollIfFollowing();
+}
+
+// It takes effect with the next update.
+function goToTheEnd() {
+  foldedTurns = Infinity; // as many as may be
+  followsTheEnd = true;
 }
 
 // The writers of the replies that are on the page.
@@ -61,12 +71,18 @@ export function send(text) {
     history.replaceState(null, "", `#${chat.id}`);
     chat.change({ system: systemPrompt() });
   }
-  followsTheEnd = true;
+  goToTheEnd();
   return ask(chat, chat.slotAfter(chat.questions.at(-1)), text);
 }
 
 function update() {
-  const keys = openChat.questions.map((question) => question.slot);
+  const questions = openChat.questions;
+  // This only ever lowers it, so that no turn vanishes under a reader who steps to a longer branch.
+  foldedTurns = Math.min(foldedTurns, Math.max(0, questions.length - RECENT_TURNS));
+  byId("unfold").hidden = foldedTurns === 0;
+  byId("unfold").textContent = `Show ${count(foldedTurns, "earlier turn")}`;
+
+  const keys = questions.slice(foldedTurns).map((question) => question.slot);
   turns = new Map(keys.map((key) => [key, turns.get(key) ?? new Turn(openChat, new Slot(openChat, key))]));
   setChildren(byId("turns"), [...turns.values()].map((turn) => turn.element));
   turns.forEach((turn) => turn.update());
@@ -76,6 +92,16 @@ function update() {
   if (document.activeElement !== byId("system")) byId("system").value = systemPrompt();
   byId("system-line").hidden = !systemPrompt();
   byId("system-line").textContent = `System prompt: ${systemPrompt()}`;
+}
+
+// The reader stays at the turn that was the first.
+function unfold() {
+  const [firstShown] = turns.values();
+  foldedTurns = 0;
+  followsTheEnd = false;
+  update();
+  firstShown.element.focus({ preventScroll: true });
+  firstShown.element.scrollIntoView({ block: "center" });
 }
 
 function updateBusyTurns() {

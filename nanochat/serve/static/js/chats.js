@@ -39,7 +39,7 @@ export class Chat extends Records {
   // What is in memory is never older than what is stored, so it stays.
   async load() {
     for (const record of await store.read("chatId", this.id)) {
-      if (!this.records.has(record.id)) this.records.set(record.id, record);
+      if (!this.records.has(record.id)) this.remember(record);
     }
   }
 
@@ -125,8 +125,8 @@ export function listedChats() {
 }
 
 function takeOver({ saved, removed }) {
-  saved.forEach((record) => chatWithId(record.chatId).records.set(record.id, record));
-  removed.forEach((record) => chatWithId(record.chatId).records.delete(record.id));
+  saved.forEach((record) => chatWithId(record.chatId).remember(record));
+  removed.forEach((record) => chatWithId(record.chatId).forget(record));
   announce("records");
 }
 

@@ -10,15 +10,30 @@ export function newId() {
 export class Records {
   constructor() {
     this.records = new Map();
+    this.idsBySlot = new Map(); // so that finding a slot's versions takes no longer in a long chat
+  }
+
+  // These two change the memory and tell nobody.
+
+  remember(record) {
+    this.records.set(record.id, record);
+    if (!record.slot) return;
+    if (!this.idsBySlot.has(record.slot)) this.idsBySlot.set(record.slot, new Set());
+    this.idsBySlot.get(record.slot).add(record.id);
+  }
+
+  forget({ id }) {
+    this.idsBySlot.get(this.records.get(id)?.slot)?.delete(id);
+    this.records.delete(id);
   }
 
   put(records) {
-    records.forEach((record) => this.records.set(record.id, record));
+    records.forEach((record) => this.remember(record));
     announce("records");
   }
 
   remove(records) {
-    records.forEach((record) => this.records.delete(record.id));
+    records.forEach((record) => this.forget(record));
     announce("records");
   }
 }
@@ -32,7 +47,8 @@ export class Slot {
 
   // The oldest comes first.
   get versions() {
-    const versions = [...this.owner.records.values()].filter((record) => record.slot === this.key);
+    const ids = this.owner.idsBySlot.get(this.key) ?? [];
+    const versions = [...ids].map((id) => this.owner.records.get(id));
     return versions.sort((a, b) => a.created - b.created);
   }
 

@@ -2,6 +2,8 @@
 
 export const MASK = -1;
 
+const committedTexts = new WeakMap(); // by a reply's last frame. Each message that is sent needs all the earlier ones.
+
 // The response as it stood after frames[index]. Each token is {id, bytes, confidence, inCall, pass, drafted}.
 // One that the model did not write, such as a suffix's, has a confidence of null.
 export function tokensAt(frames, index) {
@@ -33,6 +35,13 @@ export function spell(tokens) {
 
 // The reply up to its first mask or draft, which is all that a stopped reply has said.
 export function committedText(frames) {
+  const lastFrame = frames.at(-1);
+  if (!lastFrame) return "";
+  if (!committedTexts.has(lastFrame)) committedTexts.set(lastFrame, spellCommitted(frames));
+  return committedTexts.get(lastFrame);
+}
+
+function spellCommitted(frames) {
   const tokens = tokensAt(frames, frames.length - 1);
   const end = tokens.findIndex((token) => token.id === MASK || token.drafted);
   const committed = end < 0 ? tokens : tokens.slice(0, end);

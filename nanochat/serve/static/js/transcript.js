@@ -14,10 +14,18 @@ export function replyJob(chat, question, model) {
   }
   const questions = chat.questions;
   const earlier = exchanges(chat, questions.slice(0, questions.indexOf(question)), model.name);
-  const kept = earlier.flatMap(asMessages);
-  while (JSON.stringify(kept).length > MAX_CHARS) kept.splice(0, 2); // the oldest question and its answer
+  const kept = newestThatFit(earlier).flatMap(asMessages);
   const messages = [...systemMessages(chat), ...kept, { role: "user", content: question.text }];
   return { request: { ...settings, messages }, fields: { dropped: 2 * earlier.length - kept.length } };
+}
+
+function newestThatFit(exchanges) {
+  let chars = 0;
+  for (let index = exchanges.length - 1; index >= 0; index -= 1) {
+    chars += JSON.stringify(asMessages(exchanges[index])).length;
+    if (chars > MAX_CHARS) return exchanges.slice(index + 1);
+  }
+  return exchanges;
 }
 
 // JSON Lines that `chat_sft --data` reads: the branch that is shown, with a line for each side of a chat side by side.
