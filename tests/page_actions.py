@@ -55,6 +55,19 @@ def manage_chat(page, title):
     return page.locator("#chat-dialog")
 
 
+def export_all(page):
+    """Returns the backup's text."""
+    with page.expect_download() as download:
+        page.click("#export-all")
+    return download.value.path().read_text(encoding="utf-8")
+
+
+def import_file(page, text):
+    with page.expect_file_chooser() as chooser:
+        page.click("#import")
+    chooser.value.set_files({"name": "chats.json", "mimeType": "application/json", "buffer": text.encode()})
+
+
 def hold_the_clock(page):
     """From now on replies are replayed slowly, and the page's time moves only by `page.clock.run_for`."""
     page.emulate_media(reduced_motion="no-preference")

@@ -4,7 +4,18 @@ import json
 from pathlib import Path
 
 from helpers import read_json
-from page_actions import LONG, edit, manage_chat, open_page, open_settings, send, sent_body, set_fields
+from page_actions import (
+    LONG,
+    edit,
+    export_all,
+    import_file,
+    manage_chat,
+    open_page,
+    open_settings,
+    send,
+    sent_body,
+    set_fields,
+)
 from playwright.sync_api import expect
 
 from tasks import custom
@@ -145,8 +156,13 @@ def test_a_full_store_is_reported_until_there_is_room(profile, server):
     send(page, LONG)
     expect(page.locator("#store-full")).to_be_visible()
     with page.expect_download() as download:
-        manage_chat(page, "one two").get_by_text("Export").click()
-    assert LONG in Path(download.value.path()).read_text()
+        manage_chat(page, "one two").get_by_text("Export", exact=True).click()
+    backup = read_json(Path(download.value.path()))
+    assert LONG in [record.get("text") for record in backup["records"]]
+    another_chat = {"kind": "chat", "id": "b", "chatId": "b", "title": LONG * 100, "updated": 0}
+    import_file(page, json.dumps(backup | {"records": [another_chat]}))
+    expect(page.locator("#file-notice")).to_contain_text("Nothing was imported. The browser has no room")
+    expect(page.locator("#chat-list a")).to_have_count(2)
     page.once("dialog", lambda question: question.dismiss())
     with page.expect_event("dialog") as question:
         page.evaluate("location.reload()")
@@ -188,13 +204,20 @@ def test_the_export_is_data_for_fine_tuning_with_the_system_prompt(pair, tmp_pat
     send(pair, "three")
     pair.reload()
     expect(pair.locator("#system-line")).to_have_text("System prompt: Be brief.")
+    for text in ("cut", "off", "too"):  # with more such chats than others, chat_sft would refuse the file
+        pair.click("#new-chat")
+        set_fields(pair, max_tokens=2, length="")
+        send(pair, text)
+    manage_chat(pair, "cut").get_by_text("Export as training data").click()
+    expect(pair.locator("#file-notice")).to_contain_text("Nothing was exported")
     pair.click("#new-chat")
     pair.route("**/api/generate", lambda route: route.abort())
     send(pair, "A chat that got no reply has no line.")
     with pair.expect_download() as download:
-        pair.click("#export-all")
+        pair.click("#export-training")
     path = tmp_path / download.value.suggested_filename
     download.value.save_as(path)
+    expect(pair.locator("#file-notice")).to_contain_text("Left out 4 chats with nothing to learn.")
 
     expected = [
         {"role": "system", "content": "Be brief."},
@@ -208,6 +231,7 @@ def test_the_export_is_data_for_fine_tuning_with_the_system_prompt(pair, tmp_pat
     reading = custom.read([str(path)])
     assert [entry.messages for entry in reading.entries] == sides
     assert reading.notes == []
+    assert [len(part) for part in custom.sft_mixtures([str(path)], None)] == [1, 1]
 
 
 def test_a_chat_that_release_bf1b882_stored_opens_whole_and_goes_on(profile, server):
@@ -230,6 +254,9 @@ def test_a_chat_that_release_bf1b882_stored_opens_whole_and_goes_on(profile, ser
     for name, value in old["stored"]["settings"].items():
         field = page.locator(f"#{name}")
         assert (field.is_checked() if name == "refine" else field.input_value()) == value
+
+    import_file(page, export_all(page))
+    expect(page.locator("#file-notice")).to_have_text("1 chat was here already.")
 
     block_card = cards[1]
     block_card.locator(".replay input").fill("1")

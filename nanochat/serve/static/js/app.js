@@ -2,17 +2,19 @@
 //
 //   The server   api.js calls it, and models.js knows what it has.
 //   Chats        chats.js and slot.js hold them, store.js keeps them, and migration.js reads the older format.
-//                transcript.js turns one into messages. memory.js keeps the settings and drafts.
+//                transcript.js turns one into messages, and backup.js into a file and back. memory.js keeps the
+//                settings and drafts.
 //   Replies      writing.js receives their frames, and pace.js says when each is shown. tokens.js turns frames into
 //                tokens, draw.js draws those, and selection.js selects them. card.js and wording.js put it together.
 //   The tabs     chat.js with turn.js, composer.js and welcome.js, and infill.js.
-//   Around them  sidebar.js, settings.js with checks.js, and panels.js.
+//   Around them  sidebar.js with files.js, settings.js with checks.js, and panels.js.
 //
 // The modules that hold state announce its changes through events.js, and those that draw it listen.
 
 import { openNewChat, setUpChat } from "./chat.js";
 import { setUpComposer, stopChat } from "./composer.js";
 import { byId, focusMessageBox } from "./dom.js";
+import { setUpFiles } from "./files.js";
 import { setUpInfill, stopInfill } from "./infill.js";
 import { tabMemory } from "./memory.js";
 import { migrate } from "./migration.js";
@@ -51,6 +53,7 @@ await setUpChat(migratedChat); // its listeners come first, since the others ask
 setUpComposer();
 setUpWelcome();
 setUpSidebar();
+setUpFiles();
 setUpInfill();
 
 byId("new-chat").onclick = onNewChat;

@@ -1,6 +1,7 @@
 // The chats. Each is a tree of questions, in which an edit starts a branch, and each question has one or two replies.
 //
-// Users have these records stored, so a change to them needs a migration. Each has an id, a chatId and a kind:
+// Users have these records stored and in backups, so a change to them needs a migration. Each has an id, a chatId and
+// a kind:
 //
 //   chat       {title, system, updated}. Its id is the chatId.
 //   question   {slot, created, text, columns}: a version of a question, with so many replies side by side
@@ -122,6 +123,13 @@ export function newChat() {
 export function listedChats() {
   const listed = [...chats.values()].filter((chat) => chat.info);
   return listed.sort((a, b) => b.info.updated - a.info.updated);
+}
+
+// Records of any chats, which are added only if all can be stored. Returns whether they were.
+export async function addRecords(records) {
+  const areStored = await store.saveOrGiveUp(records);
+  if (areStored) takeOver({ saved: records, removed: [] });
+  return areStored;
 }
 
 function takeOver({ saved, removed }) {

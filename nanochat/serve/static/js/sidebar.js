@@ -2,14 +2,13 @@
 
 import { openChat } from "./chat.js";
 import { listedChats } from "./chats.js";
-import { byId, download, fromTemplate, setChildren, showDialog } from "./dom.js";
+import { byId, fromTemplate, setChildren, showDialog } from "./dom.js";
 import { listen } from "./events.js";
-import { exportedLines } from "./transcript.js";
+import { exportBackup, exportForTraining } from "./files.js";
 
 const rows = new WeakMap(); // by their chat
 
 export function setUpSidebar() {
-  byId("export-all").onclick = () => exportChats(listedChats(), "chats");
   listen("records", update);
   update();
 }
@@ -18,6 +17,7 @@ function update() {
   const chats = listedChats();
   setChildren(byId("chat-list"), chats.map(rowFor));
   byId("export-all").hidden = chats.length === 0;
+  byId("export-training").hidden = chats.length === 0;
 }
 
 function rowFor(chat) {
@@ -40,7 +40,8 @@ async function manage(chat) {
 
   const title = byId("chat-title").value.trim();
   if (action === "rename" && title) chat.change({ title });
-  if (action === "export") await exportChats([chat], chat.info.title);
+  if (action === "export") await exportBackup([chat], chat.info.title);
+  if (action === "train") await exportForTraining([chat], chat.info.title);
   if (action === "delete") await deleteIfConfirmed(chat);
 }
 
@@ -49,10 +50,4 @@ async function deleteIfConfirmed(chat) {
   if ((await showDialog(byId("delete-dialog"))) !== "delete") return;
   await chat.delete();
   byId("new-chat").focus();
-}
-
-async function exportChats(chats, name) {
-  await Promise.all(chats.map((chat) => chat.load()));
-  const fileName = name.replace(/[^\p{L}\p{N}]+/gu, " ").trim().replaceAll(" ", "-") || "chat";
-  download(`${fileName}.jsonl`, chats.map(exportedLines).join(""));
 }

@@ -52,12 +52,8 @@ export async function save(records) {
 async function writeUnsaved() {
   const saved = [...unsaved.values()];
   unsaved.clear();
-  const succeeded = await transact((store) => saved.forEach((record) => store.put(record)));
-  if (!succeeded) {
-    saved.forEach((record) => unsaved.set(record.id, record));
-  } else if (saved.length > 0) {
-    otherTabs.postMessage({ saved, removed: [] });
-  }
+  const succeeded = await saveOrGiveUp(saved);
+  if (!succeeded) saved.forEach((record) => unsaved.set(record.id, record));
   byId("store-full").hidden = unsaved.size === 0;
 }
 
@@ -67,6 +63,13 @@ export async function remove(records) {
   records.forEach((record) => unsaved.delete(record.id));
   otherTabs.postMessage({ saved: [], removed: records.map(({ id, chatId }) => ({ id, chatId })) });
   await writeUnsaved(); // there may be room now
+}
+
+// Stores all the records or none, and returns whether it did. Unlike those of `save`, they do not wait for room.
+export async function saveOrGiveUp(records) {
+  const succeeded = await transact((store) => records.forEach((record) => store.put(record)));
+  if (succeeded && records.length > 0) otherTabs.postMessage({ saved: records, removed: [] });
+  return succeeded;
 }
 
 // Makes all the changes or none, and returns whether it made them.

@@ -29,22 +29,26 @@ function newestThatFit(exchanges) {
 }
 
 // JSON Lines that `chat_sft --data` reads: the branch that is shown, with a line for each side of a chat side by side.
-export function exportedLines(chat) {
+// A side with no reply to learn from, which `chat_sft` would not take, has no line.
+export function trainingLines(chat) {
   const questions = chat.questions;
   const replies = questions.flatMap((question) => chat.replySlots(question)).map((slot) => slot.current);
   const lines = new Set(); // two models that took turns have the same line
   for (const model of new Set(replies.map((reply) => reply.model))) {
     const answered = exchanges(chat, questions, model);
-    if (answered.length === 0) continue;
+    if (!answered.some(isWholeAnswer)) continue;
     const messages = systemMessages(chat);
     for (const exchange of answered) {
       const [question, answer] = asMessages(exchange);
-      const isWholeAnswer = exchange.reply.ended && !exchange.reply.lead;
-      messages.push(question, isWholeAnswer ? answer : { ...answer, weight: 0 }); // which is not to be learned
+      messages.push(question, isWholeAnswer(exchange) ? answer : { ...answer, weight: 0 }); // which is not learned
     }
     lines.add(`${JSON.stringify({ title: chat.info.title, messages })}\n`);
   }
-  return [...lines].join("");
+  return [...lines];
+}
+
+function isWholeAnswer({ reply }) {
+  return reply.ended && !reply.lead;
 }
 
 // A model goes on from its own earlier replies, where it has any. A question that got no answer is left out.
