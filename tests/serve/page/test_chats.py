@@ -251,8 +251,10 @@ def test_a_chat_that_release_bf1b882_stored_opens_whole_and_goes_on(profile, ser
     assert [[card.locator(part).text_content() for part in CARD_PARTS] for card in cards] == old["shown"]
     for old_reply, record in zip(old_replies, page.evaluate(STORED_RECORDS, "reply"), strict=True):
         assert {key: record[key] for key in old_reply} == old_reply
+    expect(page.locator("#model")).to_have_value(old["stored"]["turns"][-1]["replies"][0]["model"])
+    empty_chat = open_page(profile, server.address)
     for name, value in old["stored"]["settings"].items():
-        field = page.locator(f"#{name}")
+        field = empty_chat.locator(f"#{name}")
         assert (field.is_checked() if name == "refine" else field.input_value()) == value
 
     import_file(page, export_all(page))

@@ -4,6 +4,8 @@ import { chatWithId, newChat } from "./chats.js";
 import { byId, setChildren } from "./dom.js";
 import { announce, listen } from "./events.js";
 import { lastingMemory } from "./memory.js";
+import { modelNamed } from "./models.js";
+import { chatModels, chooseChatModels } from "./settings.js";
 import { Slot } from "./slot.js";
 import { ask, Turn } from "./turn.js";
 import { count } from "./wording.js";
@@ -24,6 +26,7 @@ export async function setUpChat(migratedChat) {
   window.addEventListener("hashchange", openFromAddress);
   listen("records", update);
   listen("server", update);
+  listen("settings", showMissingModels);
   listen("progress", updateBusyTurns);
 
   if (migratedChat && !location.hash) history.replaceState(null, "", `#${migratedChat.id}`);
@@ -49,6 +52,7 @@ function show(chat) {
   goToTheEnd();
   history.replaceState(null, "", chat.info ? `#${chat.id}` : location.pathname);
   byId("system").value = systemPrompt();
+  chooseChatModels(chat.modelNames);
   announce("records");
   scrollIfFollowing();
 }
@@ -92,6 +96,7 @@ function update() {
   if (document.activeElement !== byId("system")) byId("system").value = systemPrompt();
   byId("system-line").hidden = !systemPrompt();
   byId("system-line").textContent = `System prompt: ${systemPrompt()}`;
+  showMissingModels();
 }
 
 // The reader stays at the turn that was the first.
@@ -108,6 +113,17 @@ function updateBusyTurns() {
   for (const turn of turns.values()) {
     if (turn.writers.length > 0) turn.update();
   }
+}
+
+// A chat goes on with its own models, as far as the server has them.
+
+function showMissingModels() {
+  const missingModels = openChat.modelNames.filter((name) => !modelNamed(name));
+  const chosen = chatModels().map((model) => model.name);
+  byId("missing-models").hidden = missingModels.length === 0;
+  byId("missing-models").textContent =
+    `This chat was with ${missingModels.join(" and ")}, which the server does not have now. ` +
+    `Your next message goes to ${chosen.join(" and ")}.`;
 }
 
 // The system prompt belongs to its chat. One that is set in an empty chat is also that of later new chats.

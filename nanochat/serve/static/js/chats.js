@@ -86,6 +86,13 @@ export class Chat extends Records {
     return questions;
   }
 
+  // The names of the models that the last question was put to.
+  get modelNames() {
+    const question = this.questions.at(-1);
+    const replies = question ? this.replySlots(question).map((slot) => slot.current) : [];
+    return replies.filter(Boolean).map((reply) => reply.model); // they are added just after it
+  }
+
   addQuestion(slot, text, columns) {
     this.change({ title: this.info?.title ?? titleFrom(text), updated: Date.now() });
     return slot.add({ kind: "question", text, columns });

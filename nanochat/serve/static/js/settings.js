@@ -86,6 +86,15 @@ export function chatModels() {
   return rival && rival !== model ? [model, rival] : [model];
 }
 
+// Chooses those of the models that the server has. If it has none of them, the choice stays.
+export function chooseChatModels(names) {
+  const [first, second] = names.filter(modelNamed);
+  if (!first) return;
+  byId("model").value = first;
+  byId("versus").value = second ?? "";
+  announce("settings");
+}
+
 // Undefined if none can fill a gap.
 export function infillModel() {
   return modelNamed(byId("infill-model").value);
