@@ -29,7 +29,7 @@ from nanochat.serve.schemas import (
     Turn,
     checked_messages,
 )
-from nanochat.serve.service import ServiceOfApp
+from nanochat.serve.service import ServiceOfApp, clamped_tokens
 from nanochat.serve.streaming import Json, event_stream
 
 router = APIRouter(prefix="/api")
@@ -81,7 +81,7 @@ class PageFrame(TypedDict):
 @router.get("/models")
 async def models(service: ServiceOfApp) -> Json:
     return {
-        "models": [_describe(engine) for engine in service.engines.values()],
+        "models": [_describe(engine, service.defaults.max_tokens) for engine in service.engines.values()],
         "defaults": asdict(service.defaults),
         "modes": MODE_HELP,
         "orders": ORDERS,
@@ -105,7 +105,7 @@ def render_markdown(body: MarkdownBody) -> Json:
     return {"html": markdown.render(body.text)}
 
 
-def _describe(engine: Engine) -> Json:
+def _describe(engine: Engine, default_max_tokens: int) -> Json:
     sampling = engine.sampling()
     fallback_examples = CHAT_PROMPTS if engine.is_chat else PROMPTS[:4]
     return {
@@ -113,6 +113,7 @@ def _describe(engine: Engine) -> Json:
         "recipe": engine.model.objective.title,
         "chat": engine.is_chat,
         "context": engine.context,
+        "max_tokens": clamped_tokens(engine, default_max_tokens),  # of a reply, unless the request says
         "controls": engine.model.objective.controls,
         "modes": engine.model.objective.modes,
         "fills": can_fill(engine),

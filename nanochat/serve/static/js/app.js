@@ -18,7 +18,7 @@ import { setUpFiles } from "./files.js";
 import { setUpInfill, stopInfill } from "./infill.js";
 import { tabMemory } from "./memory.js";
 import { migrate } from "./migration.js";
-import { openTab, setUpPanels, showTab } from "./panels.js";
+import { closeCoveringPanel, openTab, setUpPanels, showTab } from "./panels.js";
 import { infillModel, setUpSettings } from "./settings.js";
 import { setUpSidebar } from "./sidebar.js";
 import { setUpWelcome } from "./welcome.js";
@@ -37,8 +37,9 @@ function onChatListClick(event) {
   if (event.target.closest("a")) goToChat();
 }
 
-function stopOnEscape(event) {
+function onEscape(event) {
   if (event.key !== "Escape" || event.target.closest("dialog")) return;
+  if (closeCoveringPanel()) return;
   if (openTab() === "chat") {
     stopChat();
   } else {
@@ -58,7 +59,7 @@ setUpInfill();
 
 byId("new-chat").onclick = onNewChat;
 byId("chat-list").onclick = onChatListClick;
-document.addEventListener("keydown", stopOnEscape);
+document.addEventListener("keydown", onEscape);
 
 document.body.classList.remove("loading");
 if (tabMemory.get("tab") === "infill" && infillModel()) {

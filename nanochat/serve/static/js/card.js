@@ -63,6 +63,7 @@ export class Card {
     const index = writer?.shownIndex ?? this.replayIndex ?? lastIndex;
     if (index !== this.drawnIndex) drawTokens(this.part(".text"), reply, index); // which would clear a selection
     this.drawnIndex = index;
+    if (writer) this.part(".text").scrollTop = this.part(".text").scrollHeight; // a race on a phone limits its height
 
     const model = modelNamed(reply.model);
     this.element.ariaBusy = String(Boolean(writer));

@@ -11,6 +11,7 @@ import { ask, Turn } from "./turn.js";
 import { count } from "./wording.js";
 
 const NEAR_THE_END_PX = 40;
+const ABOVE_REPLIES_PX = 8;
 const RECENT_TURNS = 20; // of a long chat, only these are drawn until the reader asks for the rest
 
 export let openChat = newChat();
@@ -54,6 +55,7 @@ function show(chat) {
   byId("system").value = systemPrompt();
   chooseChatModels(chat.modelNames);
   announce("records");
+  byId("scroller").scrollTop = 0;
   scrollIfFollowing();
 }
 
@@ -155,5 +157,16 @@ function followUnlessScrolledUp() {
 }
 
 function scrollIfFollowing() {
-  if (followsTheEnd) byId("scroller").scrollTop = openChat.info ? byId("scroller").scrollHeight : 0; // or the welcome
+  if (!followsTheEnd) return;
+  const scroller = byId("scroller");
+  const lastTurn = [...turns.values()].at(-1);
+  if (!lastTurn) {
+    scroller.scrollTop = 0; // the welcome
+  } else if (lastTurn.isStacked) {
+    // No further than the first reply's top, and never back up from where the reader has scrolled to.
+    const distance = lastTurn.part(".replies").getBoundingClientRect().top - scroller.getBoundingClientRect().top;
+    scroller.scrollTop += Math.max(0, distance - ABOVE_REPLIES_PX);
+  } else {
+    scroller.scrollTop = scroller.scrollHeight;
+  }
 }

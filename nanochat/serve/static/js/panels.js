@@ -32,6 +32,15 @@ function uncoverTab() {
   if (narrowScreen.matches) PANELS.forEach((name) => showPanel(name, false));
 }
 
+// Returns whether there was one.
+export function closeCoveringPanel() {
+  const covering = PANELS.find((name) => narrowScreen.matches && !byId(name).hidden);
+  if (!covering) return false;
+  showPanel(covering, false);
+  byId(`toggle-${covering}`).focus();
+  return true;
+}
+
 export function openTab() {
   return byId("chat").hidden ? "infill" : "chat";
 }

@@ -55,7 +55,7 @@ function fillMenus() {
   fillMenu("mode", [new Option("default", "")], Object.keys(server.modes));
   fillMenu("order", [new Option("default", "")], server.orders);
   byId("tab-infill").hidden = able.length === 0;
-  for (const id of ["temperature", "top_k", "max_tokens"]) {
+  for (const id of ["temperature", "top_k"]) {
     byId(id).placeholder = server.defaults[id];
   }
 
@@ -207,6 +207,7 @@ function showDefaults(models) {
   const { defaults } = models.find((model) => model.controls.length > 0) ?? models[0];
   byId("steps").placeholder = defaults.steps ?? "auto";
   byId("block").placeholder = defaults.block;
+  byId("max_tokens").placeholder = [...new Set(models.map((model) => model.max_tokens))].join(" and ");
 
   // Refinement extends the ancestral order, and so leaves no choice of order.
   const order = byId("order");

@@ -26,6 +26,10 @@ export function rejectedText(frame) {
   return frame?.struck ?? "";
 }
 
+export function hasCalculatorCall(frames) {
+  return tokensAt(frames, frames.length - 1).some((token) => token.inCall);
+}
+
 // Each token's text. A character that spans several tokens belongs to the last of them, and the others get "".
 export function spell(tokens) {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });

@@ -4,9 +4,10 @@ import { Card } from "./card.js";
 import { copyOnClick, focusMessageBox, fromTemplate, isPlainEnter, onSingleClick, setChildren } from "./dom.js";
 import { tabMemory } from "./memory.js";
 import { chatModels, requireValidSettings } from "./settings.js";
+import { hasCalculatorCall } from "./tokens.js";
 import { replyJob } from "./transcript.js";
 import { VersionPicker } from "./versions.js";
-import { describeRace, winnerOf } from "./wording.js";
+import { describeRace, isRace, winnerOf } from "./wording.js";
 import { write } from "./writing.js";
 
 // Adds the text to the slot as a question, and has the chosen models answer it. If the server refuses, the chat is
@@ -50,6 +51,11 @@ export class Turn {
     return this.cards.map((card) => card.writer).filter(Boolean);
   }
 
+  // Whether two replies stand one above the other, as they do on a phone.
+  get isStacked() {
+    return this.cards.length === 2 && this.cards[0].element.offsetTop < this.cards[1].element.offsetTop;
+  }
+
   update() {
     const question = this.slot.current;
     const slots = this.chat.replySlots(question).filter((slot) => slot.current); // they are added just after it
@@ -71,6 +77,8 @@ export class Turn {
     const { verdict, terms } = describeRace(isBusy ? [] : replies);
     this.part(".race").textContent = verdict;
     this.part(".race-terms").textContent = terms;
+    this.element.classList.toggle("racing", isBusy && isRace(replies));
+    this.part(".about-calls").hidden = isBusy || !replies.some((reply) => hasCalculatorCall(reply.frames));
 
     // Only a turn that holds nothing but its question can be removed, so that no reply is lost by a slip.
     const isAnswered = slots.some((slot) => slot.versions.some((reply) => reply.frames.length > 0));

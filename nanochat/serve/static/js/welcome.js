@@ -36,11 +36,18 @@ function update() {
 }
 
 function describe(models) {
-  const descriptions = models.map((model) => model.description || (model.chat ? ANY_CHAT_MODEL : ANY_BASE_MODEL));
   const context = Math.min(...models.map((model) => model.context));
+  const aboutContext = `The context holds ${count(context, "token")}, which are words or parts of words.`;
+  return [...descriptionLines(models), aboutContext].join("\n");
+}
+
+// A model's own description speaks of one model, so under two names it must say of which.
+function descriptionLines(models) {
+  const descriptions = models.map((model) => model.description || (model.chat ? ANY_CHAT_MODEL : ANY_BASE_MODEL));
   const areAlike = new Set(descriptions).size === 1;
-  const lines = areAlike ? [descriptions[0]] : models.map((model, index) => `${model.name}: ${descriptions[index]}`);
-  return [...lines, `The context holds ${count(context, "token")}, which are words or parts of words.`].join("\n");
+  if (!areAlike) return models.map((model, index) => `${model.name}: ${descriptions[index]}`);
+  const isShared = models.length > 1 && models[0].description;
+  return [isShared ? `About each of the two: ${descriptions[0]}` : descriptions[0]];
 }
 
 function buttonFor(text) {

@@ -52,10 +52,13 @@ export function describeOutcome({ frames, error, stopped, cut, dropped }) {
   return notes.join(" ");
 }
 
+export function isRace(replies) {
+  return replies.length === 2 && Boolean(replies[0].race) && replies[0].race === replies[1].race;
+}
+
 // Of two replies that were written side by side, the one that finished in less time than the other has taken.
 export function winnerOf(replies) {
-  const isRace = replies.length === 2 && replies[0].race && replies[0].race === replies[1].race;
-  if (!isRace || replies.some((reply) => reply.error)) return null;
+  if (!isRace(replies) || replies.some((reply) => reply.error)) return null;
   const [first, second] = replies.toSorted((a, b) => secondsSoFar(a) - secondsSoFar(b));
   return first.frames.at(-1)?.finish ? first : null;
 }
