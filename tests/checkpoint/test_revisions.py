@@ -16,7 +16,6 @@ from nanochat.common.files import write_json
 from nanochat.data import world_chat
 from nanochat.data.tokenizer import Tokenizer
 from nanochat.evals.evaluated_model import facts_of, identity
-from nanochat.inference.scoring import Scoring
 from nanochat.model.config import TODAY, GPTConfig
 from nanochat.train.optimizer import LearningRates, parameter_groups
 from scripts import base_train, chat_sft, compare, export, models
@@ -68,9 +67,11 @@ def test_each_revision_gives_its_own_numbers(tokenizer, tmp_path, name, capsys):
     assert model.score(TEXT) == pytest.approx(expected_score(name, tokenizer.encode_document(TEXT), 1), abs=2e-3)
 
     engine = model.engine
-    spans = [model.span(ending, TEXT, prefix_group=1) for ending in ("Tom has a dog.", "Tom has a cat.", "Mia")]
-    for span, score in zip(spans, engine.model.scorer.log_probs(spans, Scoring()), strict=True):  # as a prefix tree
-        assert score == pytest.approx(expected_score(name, span.tokens.tolist(), span.start), abs=2e-3)
+    endings = ["Tom has a dog.", "Tom has a cat.", "Mia"]
+    for ending, scored in zip(endings, model.score(endings, TEXT, details=True), strict=True):  # as a prefix tree
+        tokens = tokenizer.encode_document(TEXT + ending)
+        start = len(tokens) - len(scored.token_ids)
+        assert scored.log_prob == pytest.approx(expected_score(name, tokens, start), abs=2e-3)
 
     request = engine.text_request(TEXT[:100], 12, engine.sampling(temperature=0))
     [written] = engine.model.generate([request])  # through the KV cache
