@@ -25,9 +25,20 @@ def draw(rng: random.Random, held_out: bool) -> tuple[str, str]:
     """A question and its reply. Operands that are held out are so in any order, and with any operation."""
     while True:
         terms = _draw_terms(rng)
-        is_known_by_heart = re.fullmatch(r"\d\+\d", "".join(terms))
-        if not is_known_by_heart and _is_held_out(terms[::2]) == held_out:
+        if not _is_known_by_heart(terms) and _is_held_out(terms[::2]) == held_out:
             return _question(terms, rng), _reply(terms)
+
+
+def draw_sum(wording: str, rng: random.Random) -> tuple[str, str]:
+    """The same for a sum in this wording, which has {a} and {b}. It is never held out."""
+    while True:
+        terms = [str(_draw_number(rng)), "+", str(_draw_number(rng))]
+        if not _is_known_by_heart(terms) and not _is_held_out(terms[::2]):
+            return wording.format(a=terms[0], b=terms[2]), _reply(terms)
+
+
+def _is_known_by_heart(terms: list[str]) -> bool:
+    return bool(re.fullmatch(r"\d\+\d", "".join(terms)))
 
 
 def _is_held_out(operands: list[str]) -> bool:

@@ -45,6 +45,7 @@ LOOSE_SHARE = 0.3  # of the questions for a fact, which follow no wording
 QUESTIONS_PER_KIND = 96  # at most, for tuning and testing together
 VALIDATION_CONVERSATIONS = 1000
 REVIEWS_PER_KIND = 96  # among the questions for RL
+LARGE_SUMS_PER_WORDING = 32  # among those too
 
 WordsByReply = defaultdict[str, list[list[str]]]
 
@@ -316,13 +317,15 @@ def rl_questions(seed: int) -> list[Talk]:
     """The new sums, shuffled among questions of every kind that fine-tuning taught.
 
     RL on the sums alone teaches the model to answer every question like a sum. With the others among them, a reply
-    that starts to go wrong is corrected.
+    that starts to go wrong is corrected. Large sums in the new wordings keep it from doing those by heart too.
     """
     rng = random.Random(seed)
     chosen = sums()["train"]
     for kind in WEIGHTS:
         if kind not in UNTESTED:
             chosen += [_draw_talk(kind, rng) for _ in range(REVIEWS_PER_KIND)]
+    for wording in NEW_SUM_QUESTIONS * LARGE_SUMS_PER_WORDING:
+        chosen.append(Talk("calculator", world_arithmetic.draw_sum(wording, rng), held_out=False))
     rng.shuffle(chosen)
     return chosen
 
