@@ -45,6 +45,7 @@ LOOSE_SHARE = 0.3  # of the questions for a fact, which follow no wording
 QUESTIONS_PER_KIND = 96  # at most, for tuning and testing together
 VALIDATION_CONVERSATIONS = 1000
 REVIEWS_PER_KIND = 96  # among the questions for RL
+LATER_TURN_REVIEWS = 192  # of any of those kinds, after other talk
 LARGE_SUMS_PER_WORDING = 32  # among those too
 
 WordsByReply = defaultdict[str, list[list[str]]]
@@ -321,9 +322,13 @@ def rl_questions(seed: int) -> list[Talk]:
     """
     rng = random.Random(seed)
     chosen = sums()["train"]
-    for kind in WEIGHTS:
-        if kind not in UNTESTED:
-            chosen += [_draw_talk(kind, rng) for _ in range(REVIEWS_PER_KIND)]
+    tested_kinds = [kind for kind in WEIGHTS if kind not in UNTESTED]
+    for kind in tested_kinds:
+        chosen += [_draw_talk(kind, rng) for _ in range(REVIEWS_PER_KIND)]
+    for _ in range(LATER_TURN_REVIEWS):
+        [earlier] = _draw_talks(1, rng)
+        talk = _draw_talk(rng.choice(tested_kinds), rng)
+        chosen.append(Talk("later turn", earlier.turns + talk.turns, held_out=False))
     for wording in NEW_SUM_QUESTIONS * LARGE_SUMS_PER_WORDING:
         chosen.append(Talk("calculator", world_arithmetic.draw_sum(wording, rng), held_out=False))
     rng.shuffle(chosen)

@@ -110,4 +110,5 @@ def test_rl_reviews_every_kind_from_its_first_steps():
     questions = world_chat.rl_questions(seed=0)
     assert set(world_chat.sums()["train"]) <= set(questions)
     # RL reads its file in order, so no kind may wait for the end of the run.
-    assert {talk.kind for talk in questions[:100]} == {"sum", *world_chat.WEIGHTS} - set(world_chat.UNTESTED)
+    kinds = {"sum", "later turn", *world_chat.WEIGHTS} - set(world_chat.UNTESTED)
+    assert {talk.kind for talk in questions[:100]} == kinds
