@@ -29,9 +29,9 @@ LONGEST_SCORED = 8192  # tokens, even past the model's context. Memory grows wit
 class Model:
     """Generates and scores text. A mistake raises `nanochat.UserError`.
 
-    `options` are temperature (0.8), top_k (50), top_p, seed, min_tokens and the model's own: mode, order, block, steps
-    and refine. `stop` is one text or several, at which the output ends. With `details`, a `Generation` takes the place
-    of each text. A list of inputs gives a list of outputs, and `batch_size` of them are written at once.
+    `options` are temperature (0.8), top_k (50), top_p, seed, min_tokens and the model's own: mode, order, block, steps,
+    refine and threshold. `stop` is one text or several, at which the output ends. With `details`, a `Generation` takes
+    the place of each text. A list of inputs gives a list of outputs, and `batch_size` of them are written at once.
     """
 
     def __init__(self, engine: Engine):

@@ -167,6 +167,7 @@ SAMPLING_CHECKS = {
     "block": integer,
     "steps": integer,
     "refine": number,
+    "threshold": number,
 }
 
 

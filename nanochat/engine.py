@@ -76,6 +76,8 @@ def make_sampling(
             raise UserError(f"{denoising_controls[0]} is for the diffusion mode, not {mode}. Drop one of them.")
     if given.get("refine"):
         given.setdefault("order", "ancestral")
+    if "threshold" in given and given.setdefault("order", "threshold") != "threshold":
+        raise UserError(f"threshold is for the order of that name, not {given['order']}. Drop one of them.")
 
     if isinstance(objective, type):
         defaults = kind.chat_defaults if is_chat else kind.base_defaults

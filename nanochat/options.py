@@ -7,7 +7,7 @@ from nanochat.checkpoint import catalog, checkpoint
 from nanochat.common.flags import natural, positive
 from nanochat.common.runtime import DEVICE_TYPES, Runtime
 from nanochat.engine import Engine
-from nanochat.inference.sampling import MODES, ORDERS
+from nanochat.inference.sampling import MODES, ORDERS, THRESHOLD
 from nanochat.objectives import OBJECTIVES
 
 TOP_K = 50
@@ -19,7 +19,7 @@ MODE_HELP = {
     "speculative": "drafts tokens and checks them, which gives the causal mode's text",
     "parallel": "a whole block a pass, unchecked: the fastest, at some cost in quality",
 }
-SAMPLING_FLAGS = ("temperature", "top_k", "seed", "mode", "order", "block", "steps", "refine")
+SAMPLING_FLAGS = ("temperature", "top_k", "seed", "mode", "order", "block", "steps", "refine", "threshold")
 
 
 def add_model_flags(parser: argparse.ArgumentParser, source: str, temperature: float, many: bool = False) -> None:
@@ -56,6 +56,8 @@ def add_order_flags(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, help="diffusion: the most steps for each block")
     refine_help = "diffusion: mask tokens again, to mend them"
     add("--refine", type=float, nargs="?", const=REFINE, metavar="ETA", help=refine_help)
+    threshold_help = f"diffusion: reveal every mask that is this sure; by default {THRESHOLD}"
+    add("--threshold", type=float, metavar="P", help=threshold_help)
 
 
 def load(args: argparse.Namespace, runtime: Runtime) -> Engine:

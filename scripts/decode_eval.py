@@ -23,7 +23,7 @@ from nanochat.report import history
 from nanochat.report.decoding_table import exact_table, judged_table
 from tasks import graded
 
-OPTION_TYPES = {"mode": str, "order": str, "steps": int, "block": int, "refine": float}
+OPTION_TYPES = {"mode": str, "order": str, "steps": int, "block": int, "refine": float, "threshold": float}
 
 
 def decoding_options(text: str) -> DecodingOptions:

@@ -129,6 +129,8 @@ def _describe_decoding(model: LanguageModel, config: DecodingConfig) -> ChatDeco
     controls = model.objective.controls
     if "mode" in controls and config.sampling.mode != "diffusion":
         controls = ("mode",)  # the rest are the denoiser's
+    if config.sampling.order != "threshold":
+        controls = tuple(name for name in controls if name != "threshold")
     heeded = ("temperature", "top_k", "seed", *controls)
     options = {name: value for name, value in vars(config.sampling).items() if name in heeded}
     options |= {"max_tokens": config.max_tokens, "samples": config.n_samples, "calculator": config.calculator}

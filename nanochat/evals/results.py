@@ -137,6 +137,7 @@ class ChatDecoding(TypedDict):
     block: NotRequired[int]
     steps: NotRequired[int | None]
     refine: NotRequired[float]
+    threshold: NotRequired[float]
     max_tokens: int
     samples: int  # replies a problem; any that is right counts
     calculator: bool

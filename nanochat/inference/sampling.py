@@ -16,6 +16,8 @@ from torch import Tensor
 from nanochat.common.errors import UserError, suggest
 
 BLOCK = 16  # masks that a diffusion model works on at once, by default
+# Fast-dLLM has 0.9, but takes the likeliest token. Drawn at that confidence, a reply's tokens too often clash.
+THRESHOLD = 0.99
 ORDERS = ("ancestral", "left-to-right", "confidence", "threshold", "entropy")
 MODES = ("auto", "causal", "diffusion", "speculative", "parallel")
 LIMITS = {
@@ -26,6 +28,7 @@ LIMITS = {
     "block": (1, 4096),
     "steps": (1, 4096),
     "refine": (0, 1),
+    "threshold": (0, 1),
     "logprobs": (0, 20),
 }
 
@@ -42,6 +45,7 @@ class SamplingParams:
     steps: int | None = None  # for each block; None is as many as it has masks
     refine: float = 0.0  # the highest probability that a step masks a token again
     mode: str = "diffusion"  # for a model that is AR as well
+    threshold: float = THRESHOLD  # the confidence from which the order of that name reveals a mask
     # With a number, each token comes with its `TokenLogProbs`, which hold that many alternatives.
     logprobs: int | None = None
 

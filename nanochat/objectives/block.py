@@ -69,7 +69,7 @@ class BlockDiffusion(Objective):
     extra_tokens = 1  # the mask
     recipes = {"plain": BlockRecipe(draft_head=True, fim_share=0.1)}
     ar_first = 1.0
-    controls = ("mode", "order", "steps", "refine")
+    controls = ("mode", "order", "steps", "refine", "threshold")
     base_defaults = {"mode": "causal", "order": "entropy"}
     chat_defaults = {"mode": "speculative", "order": "threshold"}
     exact_decoding = {"order": "left-to-right"}

@@ -161,7 +161,7 @@ class MaskedDiffusion(Objective):
     }
     ar_first = 1 / 3
     left_to_right_share = 0.5
-    controls: ClassVar[tuple[str, ...]] = ("order", "block", "steps", "refine", "length", "infill")
+    controls: ClassVar[tuple[str, ...]] = ("order", "block", "steps", "refine", "threshold", "length", "infill")
     base_defaults = {"order": "entropy"}
     chat_defaults = {"order": "threshold"}
     exact_decoding = {"order": "left-to-right"}

@@ -2,7 +2,7 @@
 
 - left-to-right: the leftmost masks.
 - confidence: those whose likeliest token is likeliest.
-- threshold: the same, and also every other mask that is at least THRESHOLD sure.
+- threshold: the same, and also every other mask that is at least `threshold` sure.
 - entropy: those of lowest entropy, as many as fit into ENTROPY_BUDGET.
 
 Every order picks positions without looking at the tokens that were drawn there, or it would bias them.
@@ -12,10 +12,9 @@ import math
 
 import numpy as np
 
-from nanochat.inference.sampling import BLOCK, SampledToken
+from nanochat.inference.sampling import BLOCK, SampledToken, SamplingParams
 from nanochat.inference.sequence import MASK, SequenceState, Window
 
-THRESHOLD = 0.9
 ENTROPY_BUDGET = 0.1  # nats
 
 
@@ -72,15 +71,15 @@ def reveal(state: SequenceState, sampled: list[SampledToken]) -> None:
     """Finish a denoising step of any order, with a token for each position that its pass predicted."""
     window = state.window
     assert window
-    order = state.request.sampling.order
+    sampling = state.request.sampling
     chosen = list(range(len(sampled)))
-    if order not in ("ancestral", "left-to-right"):  # which chose their positions before the pass
-        chosen = _surest(sampled, order, _masks_a_step(state, window), state.end_tokens)
+    if sampling.order not in ("ancestral", "left-to-right"):  # which chose their positions before the pass
+        chosen = _surest(sampled, sampling, _masks_a_step(state, window), state.end_tokens)
     for index in chosen:
         token = sampled[index].best if window.take_best else sampled[index].token
         state.put(window.to_predict[index], token, sampled[index].confidence)
     remask(state, window)
-    if not state.request.sampling.refine:  # under refinement, no token is final before the window closes
+    if not sampling.refine:  # under refinement, no token is final before the window closes
         state.commit_prefix()
 
 
@@ -90,8 +89,9 @@ def remask(state: SequenceState, window: Window) -> None:
     window.to_remask = []
 
 
-def _surest(sampled: list[SampledToken], order: str, at_least: int, end_tokens: set[int]) -> list[int]:
+def _surest(sampled: list[SampledToken], sampling: SamplingParams, at_least: int, end_tokens: set[int]) -> list[int]:
     """The indices of the masks to reveal, the surest first."""
+    order = sampling.order
     confidence = np.array([each.confidence for each in sampled])
     entropy = np.array([each.entropy for each in sampled])
     doubt = entropy if order == "entropy" else -confidence
@@ -104,7 +104,7 @@ def _surest(sampled: list[SampledToken], order: str, at_least: int, end_tokens: 
 
     n_sure = 0
     if order == "threshold":
-        n_sure = (confidence[ranked] >= THRESHOLD).cumprod().sum()
+        n_sure = (confidence[ranked] >= sampling.threshold).cumprod().sum()
     elif order == "entropy":
         # The entropies of a set, less their largest, bound the error of drawing its tokens independently.
         error_bound = entropy[ranked].cumsum() - np.maximum.accumulate(entropy[ranked])

@@ -72,6 +72,8 @@ def make_table(columns: list[tuple[str, ChatResult]]) -> Table:
 
 def _describe_decoding(decoding: ChatDecoding) -> str:
     parts = [str(decoding.get(option)) for option in ("mode", "order") if option in decoding]
+    if "threshold" in decoding:  # whose order is the last part so far
+        parts[-1] += f" {decoding['threshold']:g}"
     parts += [f"{option} {decoding.get(option)}" for option in ("block", "steps", "refine") if decoding.get(option)]
     parts.append(f"t {decoding['temperature']:g}")
     if decoding["samples"] > 1:

@@ -50,6 +50,7 @@ class GenerationBody(Body):
     block: int | None = None
     steps: Annotated[int, Field(ge=1)] | None = None
     refine: float | None = None
+    threshold: float | None = None
 
 
 SAMPLING_FIELDS = set(GenerationBody.model_fields) - {"model", "max_tokens", "min_tokens"}

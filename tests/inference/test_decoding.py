@@ -158,7 +158,7 @@ def test_temperature_does_not_change_the_order(order, temperature, top_k):
 
 
 def test_each_order_reveals_what_it_says():
-    best = [0.5, 0.6, 0.999, 0.95, 0.7, 0.99, 0.8]  # entropies 0.69, 0.67, 0.008, 0.20, 0.61, 0.056, 0.50
+    best = [0.5, 0.6, 0.999, 0.95, 0.7, 0.991, 0.8]  # entropies 0.69, 0.67, 0.008, 0.20, 0.61, 0.051, 0.50
     stub = Stub(2, lambda text: [[p, 1 - p] for p in best])
     request = GenerationRequest([0], 6, SamplingParams(0))
 
@@ -166,12 +166,13 @@ def test_each_order_reveals_what_it_says():
         return revealed_by_pass(stub, replace(request, sampling=SamplingParams(0, **options)))
 
     assert passes(order="confidence", steps=3) == [[1, 4], [2, 5], [3, 0]]
-    assert passes(order="threshold") == [[1, 4, 2], [5], [3], [0]]
+    assert passes(order="threshold", threshold=0.9) == [[1, 4, 2], [5], [3], [0]]
+    assert passes(order="threshold")[0] == [1, 4]
     assert passes(order="entropy") == [[1, 4, 2], [5], [3], [0]]
-    best[3] = 0.98  # 0.008 + 0.056 + 0.098 is over the budget, so only the next one joins, and it is the largest
+    best[3] = 0.98  # 0.008 + 0.051 + 0.098 is over the budget, so only the next one joins, and it is the largest
     best[6] = 0.95
     assert passes(order="entropy")[0] == [1, 4, 2]
-    assert passes(order="threshold")[0] == [1, 4, 2, 5]
+    assert passes(order="threshold", threshold=0.9)[0] == [1, 4, 2, 5]
     assert len(passes(order="entropy", steps=2)) == 2
 
 
