@@ -85,16 +85,17 @@ def _evaluate(terms: list[str]) -> float:
 
 
 def _reply(terms: list[str]) -> str:
-    """It repeats the calculator's result. Long decimals trail off, since a tiny model can copy but not round."""
+    """It repeats the calculator's result. Long decimals trail off, since to copy is easier than to round."""
     try:
-        result = str(_evaluate(terms))
+        result = _evaluate(terms)
     except ZeroDivisionError:
         return BY_ZERO
-    whole, _, decimals = result.removesuffix(".0").partition(".")
+    exact = str(round(result, 9))  # the calculator gives 4.1 * 45 as 184.49999999999997
+    whole, _, decimals = exact.removesuffix(".0").partition(".")
     if not decimals:
         spoken = f"{whole}."
     elif len(decimals) <= 3:
-        spoken = f"{result}."
+        spoken = f"{exact}."
     else:
         spoken = f"{whole}.{decimals[:3]}..."
     return f"<<{''.join(terms)}={result}>> That makes {spoken}"

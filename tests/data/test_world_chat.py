@@ -96,6 +96,7 @@ def test_every_calculation_is_right(taught):
     for expression, spoken, ending in (call.groups() for call in calls):
         exact = eval(re.sub(r"[\d.]+", r"Fraction('\g<0>')", expression), {"Fraction": Fraction})
         assert abs(Fraction(spoken) - exact) <= (Fraction(1, 1000) if ending == "..." else 0), expression
+        assert (ending == "...") == ((exact * 1000).denominator > 1), expression
     assert all(call[0].startswith(f"<<{call[1]}={calculate(call[1])}>>") for call in calls)
     assert {sign for call in calls for sign in re.findall(r"^\d([-+*/])", call[1])} == set("+-*/")
 
