@@ -22,8 +22,9 @@ def as_typed(question: str, rng: random.Random) -> str:
     mark = rng.choice([question[len(text) :], question[len(text) :], "", "", "", "?", "??", "!", ".", " ?"])
     text = _respell(text, rng)
     text = _pad(text, rng)
-    [case] = rng.choices([str, str.lower, str.capitalize, str.title, str.upper], weights=[30, 50, 14, 2, 4])
-    return case(text) + mark
+    cases = [text, text.lower(), text.capitalize(), text.title(), text.upper()]
+    [cased] = rng.choices(cases, weights=[30, 50, 14, 2, 4])
+    return cased + mark
 
 
 def plain_words(question: str) -> list[str]:
