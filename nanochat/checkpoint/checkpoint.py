@@ -74,7 +74,7 @@ class Checkpoint:
 
     @property
     def tag(self) -> str:
-        return self.folder.name
+        return Path(self.given_name).resolve().name if self.stands_alone else self.folder.name
 
     @property
     def source(self) -> str:
@@ -83,6 +83,8 @@ class Checkpoint:
     @property
     def name(self) -> str:
         """As `catalog.find` takes it."""
+        if self.stands_alone:
+            return self.tag
         run = self.tag if self.source == "base" else f"{self.source}/{self.tag}"
         return run + self.suffix
 

@@ -57,14 +57,6 @@ class Export(Checkpoint):
     """Such a folder, read like any other checkpoint. It has no optimizer files."""
 
     @property
-    def tag(self) -> str:
-        return Path(self.given_name).resolve().name
-
-    @property
-    def name(self) -> str:
-        return self.tag
-
-    @property
     def source(self) -> str:
         return self.meta["source"]
 

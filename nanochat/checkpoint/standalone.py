@@ -27,14 +27,6 @@ class FlatFolder(Checkpoint):
     stage: str = "base"  # which the folder's place does not tell
 
     @property
-    def tag(self) -> str:
-        return Path(self.given_name).resolve().name
-
-    @property
-    def name(self) -> str:
-        return self.tag
-
-    @property
     def source(self) -> str:
         return self.stage
 
