@@ -81,6 +81,7 @@ def _read_listing(path: Path) -> Repository:
 
 
 def _ask_the_hub(name: str) -> Repository:
+    """The repository's newest commit, and the sizes of its files. Nothing is downloaded."""
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 

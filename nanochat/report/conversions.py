@@ -6,6 +6,7 @@ from nanochat.evals.results import BaseResult
 
 
 def notes(results: dict[str, BaseResult]) -> list[str]:
+    """For under a table: which columns are chat models, and which began with another model's weights."""
     found = [
         f"{name} is a chat model. Here it reads plain text, without its chat template."
         for name, result in results.items()

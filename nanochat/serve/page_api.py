@@ -106,6 +106,7 @@ def render_markdown(body: MarkdownBody) -> Json:
 
 
 def _describe(engine: Engine, default_max_tokens: int) -> Json:
+    """What the page needs for a model's menu entry, its settings and its welcome."""
     sampling = engine.sampling()
     fallback_examples = CHAT_PROMPTS if engine.is_chat else PROMPTS[:4]
     return {

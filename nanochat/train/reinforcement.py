@@ -222,6 +222,7 @@ class Reinforcement:
     def _answer(
         self, task: chat.ChatTask, numbers: list[int], n_samples: int, sampling: SamplingParams
     ) -> list[chat.Answers]:
+        """`n_samples` graded replies to each of these questions. Every rank must call it."""
         settings = self.settings
         config = chat.DecodingConfig(
             sampling,
